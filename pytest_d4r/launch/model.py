@@ -1,0 +1,154 @@
+"""A launch and what comes out of it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import xxhash
+
+from pytest_d4r.launch.blobs import Array, Blob
+from pytest_d4r.launch.elements import Element
+from pytest_d4r.launch.texels import ImageShape
+
+ADDRESS_MODES = {"wrap": 0, "clamp": 1, "mirror": 2, "border": 3}
+FILTERS = {"point": 0, "linear": 1}
+READ_AS_INTEGER = 1
+NORMALIZED_COORDINATES = 2
+
+
+@dataclass(frozen=True)
+class Module:
+    ptx: str = field(repr=False)
+    origin: str
+    cubin: bytes | None = field(default=None, repr=False)  # NVIDIA's driver loads this if set
+
+    @cached_property
+    def image(self) -> bytes:
+        """The text as the bytes that it was stored in."""
+        return self.ptx.encode("utf-8", "surrogateescape")
+
+    @cached_property
+    def digest(self) -> str:
+        return xxhash.xxh3_128_hexdigest(self.image + (self.cubin or b""))
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """An element is allowed within `abs + rel * |expected|`, or within `ulp` steps."""
+
+    abs: float = 0
+    rel: float = 0
+    ulp: int = 0
+    any_nan: bool = False  # a NaN matches a NaN of another sign or payload
+
+
+@dataclass(frozen=True)
+class Region:
+    start: int
+    stop: int
+    element: Element | None = None
+    ignored: bool = False
+    tolerance: Tolerance | None = None
+
+
+@dataclass(frozen=True)
+class Allocation:
+    index: int
+    base: int  # its address when it was captured
+    before: Blob
+    expected: Blob | None = None
+    regions: tuple[Region, ...] = ()  # a later one overrides an earlier one
+    name: str = ""
+
+    @property
+    def size(self) -> int:
+        return self.before.size
+
+
+@dataclass(frozen=True)
+class Pointer:
+    offset: int
+    allocation: int
+    delta: int
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """Fields of `CUDA_TEXTURE_DESC`."""
+
+    address: tuple[int, int] = (ADDRESS_MODES["clamp"], ADDRESS_MODES["clamp"])
+    filter: int = FILTERS["point"]
+    flags: int = NORMALIZED_COORDINATES
+    anisotropy: int = 0
+    mip_filter: int = 0
+
+
+@dataclass(frozen=True)
+class Texture:
+    offsets: tuple[int, ...]  # every argument that holds this handle
+    shape: ImageShape
+    data: Blob
+    sampler: Sampler
+
+
+@dataclass(frozen=True)
+class Surface:
+    offsets: tuple[int, ...]
+    shape: ImageShape
+    expected: Blob | None = None
+    before: Blob | None = None  # captures lack it
+    ignored_channels: frozenset[int] = frozenset()
+    tolerance: Tolerance | None = None
+    name: str = ""
+
+    @property
+    def offset(self) -> int:
+        return self.offsets[0]
+
+    @property
+    def is_ignored(self) -> bool:
+        return self.ignored_channels >= set(range(self.shape.channels))
+
+
+@dataclass(frozen=True)
+class Launch:
+    module: Module
+    kernel: str
+    grid: tuple[int, int, int]
+    block: tuple[int, int, int]
+    shared_bytes: int = 0
+    args: bytes = b""
+    allocations: tuple[Allocation, ...] = ()
+    pointers: tuple[Pointer, ...] = ()
+    textures: tuple[Texture, ...] = ()
+    surfaces: tuple[Surface, ...] = ()
+    sequence: int = 1
+    pad: int = 0  # zero bytes after the arena, for debug stores
+    lanes: int = 0  # if set, every allocation holds one record for each of this many threads
+    notes: tuple[str, ...] = ()
+    provenance: tuple[tuple[str, str], ...] = ()
+
+    @property
+    def arena(self) -> Allocation | None:
+        return max(self.allocations, key=lambda allocation: allocation.size, default=None)
+
+    def padded_size(self, allocation: Allocation) -> int:
+        return allocation.size + (self.pad if allocation is self.arena else 0)
+
+    def bound_args(self, addresses: Mapping[int, int], handles: Mapping[int, int]) -> bytes:
+        """The arguments with a device's addresses (by allocation) and handles (by offset)."""
+        words = {p.offset: addresses[p.allocation] + p.delta for p in self.pointers}
+        args = bytearray(self.args)
+        for offset, word in {**words, **handles}.items():
+            args[offset : offset + 8] = word.to_bytes(8, "little")
+        return bytes(args)
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """Raw bytes after a launch. The arena's include the launch's `pad`."""
+
+    allocations: Mapping[int, Array]
+    surfaces: Mapping[int, Array]
+    kernel_seconds: float = 0
+    notes: tuple[str, ...] = ()

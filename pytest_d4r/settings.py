@@ -1,0 +1,159 @@
+"""Every option, once. pytest's options, their ini twins and the `d4r` command read this table."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pytest_d4r.errors import UsageError
+
+
+class Option(NamedTuple):
+    name: str
+    kind: str  # flag, int, float, text, path, or place (a path if there is one, else a name)
+    metavar: str
+    help: str
+    repeats: bool
+    reruns: bool  # whether the command that reruns one item needs it
+
+    @property
+    def dashed(self) -> str:
+        return self.name.replace("_", "-")
+
+
+def _option(kind: str, default: Any, metavar: str, help_text: str, *, reruns: bool = True) -> Any:
+    option = Option("", kind, metavar, help_text, default == (), reruns)
+    return field(default=default, metadata={"option": option})
+
+
+def _local(kind: str, default: Any, metavar: str, help_text: str) -> Any:
+    return _option(kind, default, metavar, help_text, reruns=False)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Settings:
+    root: Path = field(default_factory=Path.cwd)  # where pyproject.toml and d4r.toml are
+
+    capture: tuple[Path, ...] = _local(
+        "path", (), "PATH", "a capture, a folder of them, or one launch"
+    )
+    recipe: tuple[Path, ...] = _local("path", (), "PATH", "a recipe, or a folder of them")
+    kernel: str = _local("text", "", "NAME", "an exact kernel name, else a part of one")
+    frame: str = _local("text", "", "N[-M]", "the Nth launch of each kernel, from 1")
+    shard: str = _local("text", "", "I/N", "run the Ith of N shares of the launches")
+
+    device: str = _local("text", "auto", "DEVICE", "auto, cpu, cuda[:N] or zluda[:N]")
+    zluda: str = _local("place", "", "PATH_OR_NAME", "ZLUDA's folder or library, or an install")
+    install: str = _local(
+        "place", "", "SOURCE", "install this ZLUDA archive or URL if it is missing"
+    )
+    rocm: Path | None = _option("path", None, "DIR", "ROCm's or the HIP SDK's libraries")
+    switches: tuple[str, ...] = _local("text", (), "SET", "K=V,K=V or a named set; repeats")
+    cache_home: Path | None = _option(
+        "path", None, "DIR", "ZLUDA's cache, in place of a private one"
+    )
+    dll: tuple[Path, ...] = _option(
+        "path", (), "BINARY", "precompile all of it, and use its modules"
+    )
+    jobs: int = _local("int", 0, "N", "parallel compiles (default: every core)")
+    timeout: float = _option("float", 0, "SECONDS", "limit for a launch (default: 60, cpu 600)")
+    compile_timeout: float = _option("float", 900, "SECONDS", "limit for compiling one module")
+
+    modules: tuple[Path, ...] = _option("path", (), "PATH", "folders or files to find modules in")
+    ptx: Path | None = _option("path", None, "FILE", "an edited module, used for its kernels")
+    facts: tuple[Path, ...] = _option("path", (), "FILE", "another d4r.toml")
+    tex: tuple[str, ...] = _option("text", (), "OFFSET=FILE:W:H", "supply an RGBA32F texture")
+    zero_stand_ins: bool = _option("flag", False, "", "use zeros for images that were not dumped")
+    pad: int = _option("int", 0, "BYTES", "zeros after the arena, for debug stores")
+    ignore: tuple[str, ...] = _option("text", (), "OFFSET[:CHANNEL]", "leave an output uncompared")
+    work: Path | None = _option("path", None, "DIR", "keep each item's outputs here")
+
+    snapshots: Path | None = _option("path", None, "DIR", "envelopes (default: d4r-envelopes)")
+    strict: bool = _option("flag", False, "", "fail a launch that drifted inside its envelope")
+    psnr_floor: float = _local("float", 25, "DB", "bless nothing below this PSNR")
+    force_update: bool = _local("flag", False, "", "bless output that looks broken")
+
+    compiler: str = _option("place", "", "NAME_OR_PATH", "nvcc, nvrtc, or the path of an nvcc")
+    arch: str = _option("text", "", "sm_NN", "compile recipes for this target")
+    ptx_version: str = _option("text", "", "X.Y", "hold compiled PTX to this ISA version")
+    cache_dir: Path | None = _option("path", None, "DIR", "our cache of builds")
+    show_commands: bool = _local("flag", False, "", "print each build step, its time and registers")
+
+    texture: Path | None = _option(
+        "path", None, "RECIPE", "build native textures and validate them"
+    )
+    native: Path | None = _option("path", None, "DIR", "validate native objects that are built")
+
+    against: str = _option("place", "", "DEVICE_OR_ZLUDA", "a baseline that must not be closer")
+    max_slowdown: float = _option("float", 0, "RATIO", "fail a kernel this much slower than that")
+    repeat: int = _option("int", 1, "N", "replay N times in fresh workers, to find flaky launches")
+    known_failures: Path | None = _option("path", None, "FILE", "failures to report as xfail")
+    json: Path | None = _local("path", None, "FILE", "write the results as JSON")
+    markdown: Path | None = _local("path", None, "FILE", "write a summary as Markdown")
+    html: Path | None = _local("path", None, "FILE", "write a report with pictures")
+
+    @classmethod
+    def from_plain(cls, root: Path, values: Mapping[str, Any]) -> "Settings":
+        """From what `anchor` returns."""
+        typed: dict[str, Any] = {}
+        for name, value in values.items():
+            option = OPTIONS[name]
+            items = [_typed(option, item) for item in (value if option.repeats else [value])]
+            typed[name] = tuple(items) if option.repeats else items[0]
+        return cls(root, **typed)
+
+    def arguments(self, prefix: str = "--d4r-") -> list[str]:
+        """The options that shape a replay, as they would be typed."""
+        words = []
+        for option in (option for option in OPTIONS.values() if option.reruns):
+            value = getattr(self, option.name)
+            if value != getattr(Settings, option.name):
+                for item in value if option.repeats else [value]:
+                    words.append(prefix + option.dashed + ("" if item is True else f"={item}"))
+        return words
+
+
+OPTIONS: dict[str, Option] = {
+    each.name: each.metadata["option"]._replace(name=each.name)
+    for each in fields(Settings)
+    if each.metadata
+}
+
+
+def anchor(option: Option, value: Any, base: Path) -> Any:
+    """A value as typed, with its paths made absolute so that it means the same in any process."""
+    from pytest_d4r.support.files import user_path
+
+    if isinstance(value, list):
+        return [anchor(option, item, base) for item in value]
+    if option.kind == "path" and not value:
+        raise UsageError(f"--d4r-{option.dashed} needs a path. Is a shell variable unset?")
+    if option.name == "zluda" and not value:
+        raise UsageError("--d4r-zluda needs a path or a name. Is a shell variable unset?")
+    if option.kind == "path":
+        return str(user_path(value, base))
+    if option.kind == "place" and value.partition(":")[0] not in _NEVER_PATHS:
+        path = user_path(value, base)
+        return str(path) if value and os.path.exists(path) else value
+    if option.name == "tex" and "=" in value:
+        offset, rest = value.split("=", 1)
+        file, *sides = rest.rsplit(":", 2)
+        return ":".join([f"{offset}={user_path(file, base)}", *sides])
+    return value
+
+
+_NEVER_PATHS = ("cpu", "cuda", "nvcc", "nvrtc", "http", "https")
+
+
+def _typed(option: Option, value: Any) -> Any:
+    if option.kind not in ("int", "float"):
+        return Path(value) if option.kind == "path" else value
+    try:
+        number = int(str(value), 0) if option.kind == "int" else float(value)
+        if 0 <= number < 2**40:
+            return number
+    except ValueError:
+        pass
+    whole = "whole " * (option.kind == "int")
+    raise UsageError(f"--d4r-{option.dashed} takes a {whole}number, 0 or more, not {value!r}")

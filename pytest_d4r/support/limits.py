@@ -1,0 +1,18 @@
+"""Ceilings on sizes that a file declares. docs/formats.md lists them."""
+
+from pytest_d4r.errors import InputError
+
+ALLOCATION_BYTES = 16 << 30
+ARGUMENT_BYTES = 32 << 10
+SHARED_BYTES = 1 << 20
+MODULE_BYTES = 512 << 20
+TEXT_BYTES = 16 << 20
+IMAGE_SIDE = 65_536
+NESTING = 64
+MATRIX_ITEMS = 100_000
+
+
+def check(value: int, limit: int, what: str) -> int:
+    if value > limit:
+        raise InputError(f"{what} is {value:,}, past the limit of {limit:,}. Is the file damaged?")
+    return value

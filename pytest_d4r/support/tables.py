@@ -1,0 +1,129 @@
+"""Typed access to TOML, with errors that name the file, the key and the nearest spelling."""
+
+import difflib
+import tomllib
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pytest_d4r.errors import InputError
+from pytest_d4r.support.arithmetic import evaluate
+from pytest_d4r.support.files import read_text
+
+T = TypeVar("T")
+
+
+def suggest(word: str, valid: Collection[str]) -> str:
+    if close := difflib.get_close_matches(word, list(valid), n=1):
+        return f"Did you mean {close[0]!r}?"
+    return f"Choose from: {listing(sorted(valid))}."
+
+
+def listing(names: Collection[str], most: int = 30) -> str:
+    shown = ", ".join(list(names)[:most]) or "(none)"
+    return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
+
+
+@dataclass(frozen=True)
+class Table:
+    """A TOML table or array. A getter with no default requires its key."""
+
+    data: Mapping[str, Any]
+    source: str
+    place: str = ""
+
+    @classmethod
+    def parse(cls, text: str, source: object) -> "Table":
+        try:
+            return cls(tomllib.loads(text), str(source))
+        except RecursionError:
+            raise InputError(f"{source}: nested too deeply") from None
+        except ValueError as error:
+            raise InputError(f"{source} is not valid TOML: {error}") from None
+
+    @classmethod
+    def read(cls, path: Path) -> "Table":
+        return cls.parse(read_text(path), path)
+
+    def __contains__(self, key: str) -> bool:
+        return key in self.data
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.data)
+
+    def _path(self, key: str) -> str:
+        joint = "." if self.place and key and not key.startswith("[") else ""
+        return self.place + joint + key
+
+    def error(self, key: str, problem: str) -> InputError:
+        return InputError(": ".join(filter(None, (self.source, self._path(key), problem))))
+
+    def only(self, *keys: str) -> "Table":
+        for key in self.data:
+            if key not in keys:
+                raise self.error(key, f"unknown key. {suggest(key, keys)}")
+        return self
+
+    def check_version(self, newest: int, default: int | None = None) -> None:
+        if "version" not in self and default is None:
+            raise self.error("version", f"missing. Start the file with `version = {newest}`.")
+        if (version := self.integer("version", default, least=1)) > newest:
+            raise self.error(
+                "version", f"{version} is newer than this release reads. Upgrade pytest-d4r."
+            )
+
+    def value(self, key: str, default: Any = None) -> Any:
+        if (value := self.data.get(key, default)) is None:
+            raise self.error(key, "missing. Add it.")
+        return value
+
+    def _typed(self, key: str, kind: type[T], wanted: str, default: Any) -> T:
+        if not isinstance(value := self.value(key, default), kind):
+            raise self.error(key, f"must be {wanted}, not {value!r:.60}")
+        return value
+
+    def text(self, key: str, default: str | None = None) -> str:
+        return self._typed(key, str, "a string", default)
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        return self._typed(key, bool, "true or false", default)
+
+    def number(self, key: str, default: float | None = None) -> int | float:
+        given = self.value(key, default)
+        value = evaluate(given) if isinstance(given, str) else given
+        if isinstance(value, bool) or not isinstance(value, int | float) or abs(value) > 1e308:
+            if isinstance(value, float):
+                return value
+            raise self.error(key, f"must be a number, not {given!r:.60}")
+        return value
+
+    def integer(
+        self, key: str, default: int | None = None, least: int = 0, most: int = 2**63 - 1
+    ) -> int:
+        value = self.number(key, default)
+        if not least <= value <= most or value != int(value):
+            raise self.error(key, f"must be a whole number from {least} to {most:,}, not {value}")
+        return int(value)
+
+    def choice(self, key: str, options: Mapping[str, T], default: str | None = None) -> T:
+        if (name := self.text(key, default)) not in options:
+            raise self.error(key, f"unknown value {name!r}. {suggest(name, options)}")
+        return options[name]
+
+    def table(self, key: str) -> "Table":
+        return Table(self._typed(key, dict, "a table", {}), self.source, self._path(key))
+
+    def array(self, key: str) -> "Table":
+        """The items of an array, keyed `[0]`, `[1]`, …. A lone value is an array of one."""
+        value = self.data.get(key, [])
+        items = value if isinstance(value, list) else [value]
+        return Table({f"[{n}]": item for n, item in enumerate(items)}, self.source, self._path(key))
+
+    def texts(self, key: str) -> tuple[str, ...]:
+        items = self.array(key)
+        return tuple(items.text(index) for index in items)
+
+    def tables(self, key: str) -> list["Table"]:
+        items = self.array(key)
+        return [items.table(index) for index in items]
