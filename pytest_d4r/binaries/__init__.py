@@ -1,0 +1,1 @@
+"""Finding modules in DLLs, shared objects, fatbins and folders."""

@@ -1,0 +1,71 @@
+"""AMDGPU code objects (`.hsaco`)."""
+
+import io
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgpack
+from elftools.common.exceptions import ELFError
+from elftools.elf.elffile import ELFFile
+from elftools.elf.sections import NoteSection, SymbolTableSection
+
+from pytest_d4r.errors import InputError
+from pytest_d4r.support import limits
+from pytest_d4r.support.files import read_bytes
+
+TARGETS = {
+    **{"gfx1100": 65, "gfx1101": 70, "gfx1102": 71, "gfx1103": 68, "gfx1150": 67, "gfx1151": 74},
+    **{"gfx1152": 85, "gfx1153": 88, "gfx1154": 87, "gfx1200": 72, "gfx1201": 78},
+}
+_MACHINE = (0xE0).to_bytes(2, "little")
+_METADATA_NOTE = 32
+
+
+@dataclass(frozen=True)
+class NativeKernel:
+    name: str
+    shader_mode: str  # cu or wgp; empty if the note does not say
+    wave_size: int
+    vgprs: int
+    sgprs: int
+    vgpr_spills: int
+    sgpr_spills: int
+
+
+@dataclass(frozen=True)
+class CodeObject:
+    target: str
+    kernels: tuple[NativeKernel, ...]
+
+
+def is_code_object(data: bytes) -> bool:
+    return data[:4] == b"\x7fELF" and data[18:20] == _MACHINE
+
+
+def read_code_object(path: Path) -> CodeObject:
+    data = read_bytes(path, limits.MODULE_BYTES)
+    if not is_code_object(data):
+        raise InputError(f"{path} is not an AMDGPU code object")
+    try:
+        elf = ELFFile(io.BytesIO(data))
+        symbols, described = set(), []
+        for section in elf.iter_sections():
+            if isinstance(section, SymbolTableSection):
+                symbols |= {symbol.name for symbol in section.iter_symbols()}
+            elif isinstance(section, NoteSection):
+                for note in section.iter_notes():
+                    if note["n_name"] == "AMDGPU" and note["n_type"] == _METADATA_NOTE:
+                        described += msgpack.unpackb(note["n_descdata"])["amdhsa.kernels"]
+        kernels = tuple(_kernel(each) for each in described if each[".symbol"] in symbols)
+    except (ELFError, ValueError, KeyError, TypeError, OverflowError) as error:
+        raise InputError(f"{path} is a damaged code object ({error}). Build it again.") from None
+    number = elf.header["e_flags"] & 0xFF
+    names = {byte: name for name, byte in TARGETS.items()}
+    return CodeObject(names.get(number, f"target {number:#x}"), kernels)
+
+
+def _kernel(note: dict[str, Any]) -> NativeKernel:
+    counts = ("wavefront_size", "vgpr_count", "sgpr_count", "vgpr_spill_count", "sgpr_spill_count")
+    mode = {0: "cu", 1: "wgp"}.get(note.get(".workgroup_processor_mode", -1), "")
+    return NativeKernel(note[".name"], mode, *(int(note.get(f".{key}", 0)) for key in counts))

@@ -1,0 +1,51 @@
+"""The names under `dump/`, which carry each resource's kind and shape."""
+
+import re
+from dataclasses import dataclass
+
+from pytest_d4r.errors import InputError
+from pytest_d4r.launch import FORMATS, ImageShape
+from pytest_d4r.support import limits
+
+NAME_LENGTH = 127  # where the bridge cuts kernel names
+_DUMP = re.compile(
+    r"launch-(\d{1,18})-(.+)-arg(\d{1,9})-(?:"
+    r"(texture|surface)-(\d{1,18})x(\d{1,18})x(\d{1,9})-fmt(\d{1,9})"
+    r"|buffer-base0x([0-9a-fA-F]{1,16})\+0x([0-9a-fA-F]{1,16})-fmt-1)\.bin",
+    re.ASCII,
+)
+
+
+@dataclass(frozen=True)
+class Dump:
+    name: str
+    kind: str
+    offset: int
+    image: tuple[int, ...] = ()  # width, height, channels, format
+    base: int = 0
+    delta: int = 0
+
+
+def index_dumps(names: list[str]) -> dict[tuple[int, str], list[Dump]]:
+    """By sequence number and (cut) kernel name."""
+    index: dict[tuple[int, str], list[Dump]] = {}
+    for match in filter(None, map(_DUMP.fullmatch, sorted(names))):
+        name, offset = f"dump/{match[0]}", int(match[3])
+        if match[4]:
+            dump = Dump(name, match[4], offset, tuple(map(int, match.group(5, 6, 7, 8))))
+        else:
+            dump = Dump(name, "buffer", offset, base=int(match[9], 16), delta=int(match[10], 16))
+        index.setdefault((int(match[1]), match[2][:NAME_LENGTH]), []).append(dump)
+    return index
+
+
+def image_shape(width: int, height: int, channels: int, code: int, place: str) -> ImageShape:
+    if code not in FORMATS:
+        raise InputError(f"{place}: unknown texel format {code}. Known: {sorted(FORMATS)}")
+    limits.check(max(width, height), limits.IMAGE_SIDE, f"{place}: the side of the image")
+    channels = FORMATS[code].channels or channels
+    if not (width and height) or channels not in (1, 2, 4):
+        raise InputError(f"{place}: {width}x{height}x{channels} is not the shape of an image")
+    shape = ImageShape(width, height, channels, FORMATS[code])
+    limits.check(shape.size, limits.ALLOCATION_BYTES, f"{place}: the size of the image")
+    return shape

@@ -1,0 +1,187 @@
+"""Finding captures, and the launches in one. Opening a capture reads names, not data."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path, PureWindowsPath
+
+from pytest_d4r.binaries.index import ModuleIndex
+from pytest_d4r.binaries.modules import Binary, is_module_file, parse_binary
+from pytest_d4r.capture.dumps import NAME_LENGTH, Dump, index_dumps
+from pytest_d4r.capture.facts import FACTS_NAME, Facts, parse_facts
+from pytest_d4r.capture.log import Handles, read_handles
+from pytest_d4r.capture.manifest import Manifest, parse_manifest
+from pytest_d4r.capture.store import PACK_NAME, FolderStore, PackStore, Store, read_text
+from pytest_d4r.errors import InputError, UsageError
+from pytest_d4r.launch import Blob
+from pytest_d4r.support import limits
+from pytest_d4r.support.tables import Table, listing
+
+_LAUNCH_FOLDER = re.compile(r"replay-([0-9]{1,18})-(.+)")
+_SEARCH_DEPTH = 3
+
+
+@dataclass(frozen=True)
+class Entry:
+    folder: str
+    sequence: int
+    kernel: str
+    frame: int  # the Nth launch of this kernel, from 1
+
+    @property
+    def is_bridge(self) -> bool:
+        return self.folder.startswith("replay/")
+
+
+class Capture:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        packed = root / PACK_NAME
+        self.store: Store = PackStore(packed) if packed.is_file() else FolderStore(root)
+        self._module_files_read: dict[str, ModuleIndex] = {}
+
+    @cached_property
+    def entries(self) -> list[Entry]:
+        found = [
+            (int(match[1]), match[2], prefix + match[0])
+            for prefix in ("replay/", "")
+            for match in map(_LAUNCH_FOLDER.fullmatch, self.store.names(prefix.rstrip("/")))
+            if match and not (self.root / prefix / match[0]).is_file()
+        ]
+        entries, frames = [], Counter[str]()
+        for sequence, kernel, folder in sorted(found):
+            if len(kernel) >= NAME_LENGTH:
+                with suppress(InputError):  # its item will report that
+                    kernel = self.manifest(folder).kernel
+            frames[kernel] += 1
+            entries.append(Entry(folder, sequence, kernel, frames[kernel]))
+        return entries
+
+    @cached_property
+    def facts(self) -> Facts:
+        text = read_text(self.store, FACTS_NAME) or ""
+        return parse_facts(Table.parse(text, self.store.place(FACTS_NAME)))
+
+    @cached_property
+    def _dumps(self) -> dict[tuple[int, str], list[Dump]]:
+        return index_dumps(self.store.names("dump"))
+
+    def dumps(self, entry: Entry) -> list[Dump]:
+        return self._dumps.get((entry.sequence, entry.kernel[:NAME_LENGTH]), [])
+
+    @property
+    def launches_without_inputs(self) -> list[tuple[int, str]]:
+        replayable = {(entry.sequence, entry.kernel[:NAME_LENGTH]) for entry in self.entries}
+        return sorted(self._dumps.keys() - replayable)
+
+    def manifest(self, folder: str) -> Manifest:
+        name = f"{folder}/manifest.txt"
+        if (text := read_text(self.store, name)) is None:
+            raise self._missing(name)
+        return parse_manifest(text, self.store.place(name))
+
+    def sized_blob(self, name: str, size: int) -> Blob:
+        if (blob := self.store.blob(name)) is None:
+            raise self._missing(name)
+        if blob.size != size:
+            raise InputError(
+                f"{self.store.place(name)} has {blob.size} bytes and should have {size}. "
+                "Was the capture cut off by a crash or a full disk? Record it again."
+            )
+        return blob
+
+    def args(self, entry: Entry, manifest: Manifest) -> bytes:
+        return self.sized_blob(f"{entry.folder}/args.bin", manifest.args_bytes).array.tobytes()
+
+    @cached_property
+    def texture_handles(self) -> Handles:
+        log = self.store.blob("run/run.log", limit=2**63)
+        wanted = {}
+        for entry in self.entries if log else ():
+            with suppress(InputError):  # its item will report that
+                manifest = self.manifest(entry.folder)
+                if manifest.textures:
+                    args = self.args(entry, manifest)
+                    wanted[entry.sequence] = [word(args, offset) for offset in manifest.textures]
+        return read_handles(log, wanted) if log and wanted else {}
+
+    @cached_property
+    def modules(self) -> ModuleIndex:
+        names = (
+            name for top in ("modules", *self.facts.modules) for name in self._module_files(top)
+        )
+        readers = [partial(self._binary, name) for name in names]
+        return ModuleIndex(self.store.place("modules"), readers)
+
+    def module_file(self, name: str) -> ModuleIndex:
+        index = ModuleIndex(self.store.place(name), [partial(self._binary, name)])
+        return self._module_files_read.setdefault(name, index)
+
+    def _binary(self, name: str) -> Binary:
+        if (blob := self.store.blob(self._inside(name), limits.MODULE_BYTES)) is None:
+            raise self._missing(name)
+        return parse_binary(blob.array.tobytes(), self.store.place(name))
+
+    def _module_files(self, name: str, depth: int = _SEARCH_DEPTH) -> Iterator[str]:
+        if is_module_file(name):
+            yield name
+        elif depth:
+            for child in sorted(self.store.names(self._inside(name))):
+                yield from self._module_files(f"{name}/{child}", depth - 1)
+
+    def _inside(self, name: str) -> str:
+        path = PureWindowsPath(name)
+        if path.anchor or ".." in path.parts or "\0" in name:
+            raise InputError(
+                f"{self.store.place(FACTS_NAME)} names {name!r}, which is outside the capture. "
+                "Copy it into the capture, or pass it as --d4r-modules."
+            )
+        return path.as_posix()
+
+    def _missing(self, name: str) -> InputError:
+        return InputError(
+            f"{self.store.place(name)} is missing. Was the capture cut off? "
+            "D4R_CUDA_REPLAY_DUMP_DIR records a launch's inputs."
+        )
+
+
+def word(args: bytes, offset: int) -> int:
+    return int.from_bytes(args[offset : offset + 8], "little")
+
+
+def find_captures(path: Path) -> list[tuple[Capture, list[Entry]]]:
+    """`path` is a capture, a folder of captures, or one launch's folder."""
+    if not path.exists():
+        nearest = next(parent for parent in path.parents if parent.is_dir())
+        raise UsageError(f"{path} does not exist. {nearest} holds: {_contents(nearest)}")
+    if path.is_file():
+        if path.name != PACK_NAME:
+            raise UsageError(f"{path} is a file. Name the capture's folder.")
+        path = path.parent
+    if _LAUNCH_FOLDER.fullmatch(path.name) and not Capture(path).entries:
+        capture = Capture(path.parent.parent if path.parent.name == "replay" else path.parent)
+        return [(capture, [e for e in capture.entries if capture.root / e.folder == path])]
+    if path.name == "replay" and (path.parent / "dump").is_dir():
+        path = path.parent
+    if found := list(_search(path, _SEARCH_DEPTH)):
+        return [(capture, capture.entries) for capture in found]
+    raise UsageError(
+        f"{path} holds no launch (a folder named replay-SEQ-KERNEL, which "
+        f"D4R_CUDA_REPLAY_DUMP_DIR records). It holds: {_contents(path)}"
+    )
+
+
+def _search(folder: Path, depth: int) -> Iterator[Capture]:
+    if (capture := Capture(folder)).entries:
+        yield capture
+    elif depth:
+        for name in sorted(capture.store.names("")):
+            if not name.startswith(".") and (folder / name).is_dir():
+                yield from _search(folder / name, depth - 1)
+
+
+def _contents(folder: Path) -> str:
+    return listing(sorted(FolderStore(folder).names("")))

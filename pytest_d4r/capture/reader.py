@@ -1,0 +1,240 @@
+"""Turns one captured launch into a `Launch`, and says what it lacks."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from pytest_d4r.capture.dumps import Dump, image_shape
+from pytest_d4r.capture.facts import LaunchFacts
+from pytest_d4r.capture.folder import Capture, Entry, word
+from pytest_d4r.capture.log import Fields
+from pytest_d4r.errors import InputError
+from pytest_d4r.launch import (
+    FORMATS,
+    Allocation,
+    Blob,
+    ImageShape,
+    Launch,
+    Module,
+    Sampler,
+    Surface,
+    Texture,
+)
+from pytest_d4r.launch.model import FILTERS
+
+RGBA32F = FORMATS[32]
+_LINEAR = Sampler(filter=FILTERS["linear"])
+_RECORD_DUMPS = "D4R_CUDA_LAUNCH_DUMP_DIR records it"
+
+
+@dataclass(frozen=True)
+class Supplies:
+    """What the user gives in place of what was not dumped."""
+
+    textures: Mapping[int, tuple[ImageShape, Blob]] = field(default_factory=dict)
+    zero_stand_ins: bool = False
+
+
+class LaunchReader:
+    """Damage raises `InputError`. What was never recorded is listed instead."""
+
+    def __init__(
+        self, capture: Capture, entry: Entry, facts: LaunchFacts, supplies: Supplies
+    ) -> None:
+        self.missing_inputs: list[str] = []
+        self.missing_outputs: list[str] = []
+        self._notes: list[str] = []
+        self._capture, self._entry, self._facts, self._supplies = capture, entry, facts, supplies
+        self._manifest = capture.manifest(entry.folder)
+        self._args = capture.args(entry, self._manifest)
+        self._dumps = capture.dumps(entry) if entry.is_bridge else []
+        self._check_manifest_is_whole()
+        allocations = self._allocations()
+        surfaces = tuple(filter(None, map(self._surface, self._by_handle(self._manifest.surfaces))))
+        textures = tuple(filter(None, map(self._texture, self._by_handle(self._manifest.textures))))
+        self._note_stale(textures, surfaces)
+        self.launch = Launch(
+            Module("", ""),  # the caller looks it up
+            self._manifest.kernel,
+            self._manifest.grid,
+            self._manifest.block,
+            self._manifest.shared_bytes,
+            self._args,
+            allocations,
+            self._manifest.pointers,
+            textures,
+            surfaces,
+            entry.sequence,
+            notes=tuple(self._notes),
+            provenance=capture.facts.provenance,
+        )
+
+    def _check_manifest_is_whole(self) -> None:
+        """A manifest that lost its last lines would leave outputs uncompared."""
+        manifest, store = self._manifest, self._capture.store
+        deltas = {pointer.offset: pointer.delta for pointer in manifest.pointers}
+        strangers = [
+            dump.name
+            for dump in self._dumps
+            if dump.offset not in manifest.offsets
+            or deltas.get(dump.offset, dump.delta) != dump.delta
+        ]
+        named = {pointer.allocation for pointer in manifest.pointers}
+        for name in store.names(self._entry.folder):
+            if (match := re.fullmatch(r"alloc-([0-9]{1,9})\.bin", name)) and int(
+                match[1]
+            ) not in named:
+                strangers.append(f"{self._entry.folder}/{name}")
+        if strangers:
+            raise InputError(
+                f"{store.place(self._entry.folder)}/manifest.txt does not account for "
+                f"{store.place(strangers[0])}. Was the manifest cut off, or are two runs mixed "
+                "in one folder? Record the capture again."
+            )
+
+    def _allocations(self) -> tuple[Allocation, ...]:
+        capture, folder = self._capture, self._entry.folder
+        for pointer in self._manifest.pointers:
+            if pointer.allocation not in self._manifest.allocations:
+                self.missing_inputs.append(
+                    f"allocation {pointer.allocation} (the pointer at offset {pointer.offset}) "
+                    f"has no `alloc` line in {capture.store.place(folder)}/manifest.txt: its "
+                    "read-back failed. Record it again with D4R_CUDA_REPLAY_DUMP_DIR."
+                )
+        allocations = []
+        for index, (base, size) in sorted(self._manifest.allocations.items()):
+            before = capture.sized_blob(f"{folder}/alloc-{index}.bin", size)
+            if self._entry.is_bridge:
+                dumped = [d.name for d in self._dumps if d.kind == "buffer" and d.base == base]
+                gap = f"{capture.store.place('dump')} has no buffer at {base:#x}; {_RECORD_DUMPS}"
+            else:
+                name = f"{folder}/gpu-output/alloc-{index}.bin"
+                dumped = [name] if capture.store.blob(name) else []
+                gap = f"{capture.store.place(name)} is missing; `d4r record` makes outputs"
+            if not dumped:
+                self.missing_outputs.append(f"allocation {index} has no expected output: {gap}.")
+            expected = capture.sized_blob(dumped[0], size) if dumped else None
+            allocations.append(Allocation(index, base, before, expected))
+        return tuple(allocations)
+
+    def _by_handle(self, offsets: Sequence[int]) -> list[tuple[int, ...]]:
+        groups: dict[int, list[int]] = {}
+        for offset in offsets:
+            groups.setdefault(word(self._args, offset), []).append(offset)
+        return [tuple(group) for group in groups.values()]
+
+    def _dump(self, kind: str, offsets: Sequence[int]) -> Dump | None:
+        return next((d for d in self._dumps if d.kind == kind and d.offset in offsets), None)
+
+    def _image(self, dump: Dump) -> tuple[ImageShape, Blob]:
+        width, height, channels, code = dump.image
+        shape = image_shape(width, height, channels, code, self._capture.store.place(dump.name))
+        return shape, self._capture.sized_blob(dump.name, shape.size)
+
+    def _surface(self, offsets: tuple[int, ...]) -> Surface | None:
+        if dump := self._dump("surface", offsets):
+            shape, expected = self._image(dump)
+            # Our addition, from `d4r record`: what the surface held before the launch.
+            name = f"{self._entry.folder}/surface-{offsets[0]}.bin"
+            before = self._capture.store.blob(name) and self._capture.sized_blob(name, shape.size)
+            return Surface(offsets, shape, expected, before)
+        if not self._supplies.zero_stand_ins:
+            self.missing_inputs.append(
+                f"the surface at offset {offsets[0]} has no file in "
+                f"{self._capture.store.place('dump')}; {_RECORD_DUMPS}. --d4r-zero-stand-ins "
+                "replays with a stand-in, which is not compared."
+            )
+            return None
+        sides = [dump.image[:2] for dump in self._dumps if dump.kind == "surface"]
+        width, height = max(sides, default=(32, 32))
+        shape = image_shape(max(width // 2, 1), max(height // 2, 1), 4, RGBA32F.code, "stand-in")
+        self._notes.append(f"surface {offsets[0]} is a {shape} stand-in and was not compared")
+        return Surface(offsets, shape, ignored_channels=frozenset(range(4)))
+
+    def _texture(self, offsets: tuple[int, ...]) -> Texture | None:
+        offset = offsets[0]
+        stated = next((self._facts.samplers[o] for o in offsets if o in self._facts.samplers), None)
+        for supplied in offsets:
+            if supplied in self._supplies.textures:
+                self._notes.append(f"texture {supplied} comes from --d4r-tex")
+                return Texture(offsets, *self._supplies.textures[supplied], stated or _LINEAR)
+        handles = self._capture.texture_handles.get(self._entry.sequence, {})
+        logged = handles.get(word(self._args, offset), {})
+        if dump := self._dump("texture", offsets):
+            return Texture(offsets, *self._image(dump), stated or self._sampler(offset, logged))
+        if dump := self._dump("buffer", offsets):
+            image = self._pitched(dump, logged)
+            return image and Texture(offsets, *image, stated or self._sampler(offset, logged))
+        if self._supplies.zero_stand_ins:
+            self._notes.append(f"texture {offset} is a 16x16 stand-in of zeros")
+            shape = ImageShape(16, 16, 4, RGBA32F)
+            return Texture(offsets, shape, Blob.of(bytes(shape.size)), stated or _LINEAR)
+        self.missing_inputs.append(
+            f"the texture at offset {offset} has no file in {self._capture.store.place('dump')}; "
+            f"{_RECORD_DUMPS}. Supply it with --d4r-tex={offset}=FILE:W:H, or allow zeros "
+            "(right on a first frame only) with --d4r-zero-stand-ins."
+        )
+        return None
+
+    def _pitched(self, dump: Dump, logged: Fields) -> tuple[ImageShape, Blob] | None:
+        """A pitch-linear texture, with its rows packed tight."""
+        place, pitch = self._capture.store.place(dump.name), self._facts.pitches.get(dump.offset)
+        described = " ".join(logged.get(key, "") for key in ("size", "channels", "format"))
+        match = re.fullmatch(r"([0-9]+)x([0-9]+) ([0-9]+) ([0-9]+)", described)
+        if not (match and pitch):
+            self.missing_inputs.append(
+                f"the texture at offset {dump.offset} is pitch-linear, and "
+                + (
+                    f"its pitch is not recorded. Add `pitches.{dump.offset} = BYTES` under "
+                    f'[kernels."{self._manifest.kernel}"] in d4r.toml.'
+                    if match
+                    else "run/run.log does not give its size. D4R_CUDA_VERBOSE=1 records it."
+                )
+            )
+            return None
+        width, height, channels, code = map(int, match.groups())
+        shape, source = image_shape(width, height, channels, code, place), dump.name
+        for index, (base, _) in self._manifest.allocations.items():
+            if base == dump.base:
+                source = f"{self._entry.folder}/alloc-{index}.bin"
+        data = (self._capture.store.blob(source) or Blob(0)).array[dump.delta :]
+        if pitch < shape.row_bytes or pitch * (height - 1) + shape.row_bytes > data.size:
+            raise InputError(f"{place} cannot hold {shape} at a pitch of {pitch}. Check d4r.toml.")
+        rows = np.lib.stride_tricks.as_strided(data, (height, shape.row_bytes), (pitch, 1))
+        return shape, Blob.of(rows)
+
+    def _sampler(self, offset: int, logged: Fields) -> Sampler:
+        if "addr" not in logged:
+            self._notes.append(
+                f"the sampler of texture {offset} was assumed (clamp, normalized, point): "
+                "run/run.log, which D4R_CUDA_VERBOSE=1 records, does not give it"
+            )
+            return Sampler()
+        try:
+            u, v = map(int, logged["addr"].split(",")[:2])
+            sampler = Sampler((u, v), int(logged["filter"]), int(logged["flags"], 16))
+            anisotropy, mip_filter = (int(logged.get(key, 0)) for key in ("aniso", "mipfilter"))
+            if not {u, v} <= {0, 1, 2, 3} or not {sampler.filter, mip_filter} <= {0, 1}:
+                raise ValueError
+        except (KeyError, ValueError):
+            raise InputError(
+                f"{self._capture.store.place('run/run.log')}: the cuTexObjectCreate line of texture "
+                f"{offset} is damaged. State its sampler as `samplers.{offset}` in d4r.toml."
+            ) from None
+        if logged.get("view", "(nil)").strip("0x") not in ("(nil)", ""):
+            self._notes.append(f"texture {offset} had a resource view, which the log does not hold")
+        return replace(sampler, anisotropy=anisotropy, mip_filter=mip_filter)
+
+    def _note_stale(self, textures: Sequence[Texture], surfaces: Sequence[Surface]) -> None:
+        for texture in textures:
+            for surface in surfaces:
+                if surface.shape != texture.shape or not surface.expected:
+                    continue
+                a, b = texture.data.array, surface.expected.array
+                if np.array_equal(a[::4099], b[::4099]) and a.any() and np.array_equal(a, b):
+                    self._notes.append(
+                        f"texture {texture.offsets[0]} was dumped with the same contents as surface "
+                        f"{surface.offset}; if they share an array, the texture is stale"
+                    )

@@ -1,0 +1,238 @@
+"""A module's outline is parsed at once, and a function's body when it is first asked for."""
+
+import re
+from functools import cached_property, lru_cache
+
+from pytest_d4r.errors import InputError
+from pytest_d4r.launch import Module
+from pytest_d4r.ptx.declarations import LINKAGES, declare, skip_brackets
+from pytest_d4r.ptx.operands import call_operands, operand
+from pytest_d4r.ptx.syntax import Body, Function, Instruction, Name, Operand, Scope, Variable
+from pytest_d4r.ptx.tokens import IDENTIFIER, PtxSyntaxError, Tokens, blank_comments
+from pytest_d4r.support import limits
+from pytest_d4r.support.tables import suggest
+
+_BRACE = re.compile(r"[{}]")
+_ENTRY = re.compile(rf"\.entry\s+({IDENTIFIER})")
+_GLOBAL_DECLARATION = re.compile(r"\.global(?<![\w:].{7})(?!\s+\.align\s+\d+\s+\w)")
+_NAME = re.compile(IDENTIFIER, re.ASCII)
+_STATEMENT = re.compile(
+    rf"""\s*+(?:
+        (?P<label>(?>{IDENTIFIER}))\s*+:(?!:)
+      | (?P<instruction>
+            (?:@\s*(?P<negated>!?)\s*(?P<guard>(?>{IDENTIFIER}))\s*)?
+            (?P<opcode>[a-z]\w*+(?:\s*\.(?:\w|::)++)*+) (?P<operands>[^;]*+);)
+      | (?P<brace>[{{}}])
+      | (?P<ignored>;|@@DWARF[^\n]*|\.loc\s+\d+\s+\d+\s+\d+
+            (?:\s*,\s*function_name[^,]*,\s*inlined_at\s+\d+\s+\d+\s+\d+)?)
+      | (?P<directive>\.[^;]*+);
+      | (?P<stray>\S)
+    )""",
+    re.VERBOSE | re.ASCII,
+)
+# Commas inside brackets do not separate operands.
+_OPERAND_TEXT = re.compile(r"(?:[^,\[{]++|\[[^\]]*+\]?|\{[^}]*+\}?)++")
+
+
+def entry_names(text: str) -> list[str]:
+    """Kernel names, also of a module that does not parse: a driver may still accept it."""
+    return list(dict.fromkeys(_ENTRY.findall(blank_comments(text))))
+
+
+@lru_cache(maxsize=16)
+def parse(module: Module) -> "ParsedModule":
+    return ParsedModule(module.ptx, module.origin)
+
+
+class ParsedModule:
+    def __init__(self, text: str, origin: str) -> None:
+        self.text = text
+        self.origin = origin
+        self.version = ""
+        self.target = ""
+        self.address_bits = 64
+        self.header_end = 0  # where declarations may be added
+        self.scope = Scope()
+        self.functions: dict[str, Function] = {}
+        self._code = blank_comments(text)
+        self._bodies: dict[str, Body] = {}
+        self._operands: dict[str, Operand] = {}
+        self._counted = (0, 1)
+        tokens = Tokens(self._code)
+        try:
+            while tokens.next:
+                self._top_level(tokens)
+        except PtxSyntaxError as error:
+            raise self.error(self._line(tokens.start), str(error)) from None
+
+    @cached_property
+    def entries(self) -> list[str]:
+        return [name for name, function in self.functions.items() if function.is_entry]
+
+    @cached_property
+    def has_globals(self) -> bool:
+        """Whether one launch can leave state behind for the next."""
+        return _GLOBAL_DECLARATION.search(self._code) is not None
+
+    def entry(self, name: str) -> Function:
+        if name not in self.entries:
+            raise InputError(f"{self.origin} has no kernel {name!r}. {suggest(name, self.entries)}")
+        return self.functions[name]
+
+    def body(self, function: Function) -> Body:
+        if function.name not in self._bodies:
+            self._bodies[function.name] = self._parse_body(function)
+        return self._bodies[function.name]
+
+    def statement(self, instruction: Instruction) -> str:
+        """The instruction's text on one line."""
+        return " ".join(self._code[instruction.start : instruction.end].split())
+
+    def error(self, line: int, problem: str) -> InputError:
+        return InputError(f"{self.origin}:{line}: {problem}")
+
+    def _line(self, position: int) -> int:
+        counted, line = self._counted if position >= self._counted[0] else (0, 1)
+        self._counted = (position, line + self._code.count("\n", counted, position))
+        return self._counted[1]
+
+    def _top_level(self, tokens: Tokens) -> None:
+        start, word = tokens.start, tokens.next
+        if word in (".version", ".target", ".address_size"):
+            self._header(tokens)
+        elif word in (".file", ".loc", "@"):
+            tokens.seek((self._code.find("\n", start) + 1) or len(self._code))
+        elif word == ".section":
+            while tokens.next != "{":
+                tokens.take()
+            self._skip_block(tokens)
+        elif word == ".alias":
+            tokens.take()
+            alias = tokens.name()
+            tokens.expect(",")
+            if (target := tokens.name()) not in self.functions:
+                raise PtxSyntaxError(f"{target} is not a function")
+            self.functions[alias] = self.functions[target]
+        elif word in (".pragma", ";"):
+            while tokens.take() != ";":
+                pass
+        else:
+            while tokens.next[1:] in LINKAGES:
+                tokens.take()
+            if tokens.next in (".entry", ".func"):
+                self._function(tokens, start)
+            else:
+                tokens.seek(start)
+                declare(tokens, self.scope, self._line(start))
+                tokens.expect(";")
+
+    def _header(self, tokens: Tokens) -> None:
+        word, self.header_end = tokens.take(), tokens.end
+        value = tokens.take()
+        while tokens.accept(","):
+            self.header_end = tokens.end
+            tokens.take()
+        if word == ".version":
+            self.version = value
+        elif word == ".target":
+            self.target = value
+        else:
+            self.address_bits = 32 if value == "32" else 64
+
+    def _function(self, tokens: Tokens, start: int) -> None:
+        line, is_entry = self._line(start), tokens.take() == ".entry"
+        if tokens.accept(".attribute"):
+            skip_brackets(tokens)
+        results = self._parameters(tokens, line)
+        name = tokens.name()
+        parameters = self._parameters(tokens, line)
+        while tokens.next not in ("{", ";"):
+            if tokens.take() == ".pragma":
+                while tokens.take() != ";":
+                    pass
+        span = None if tokens.accept(";") else self._skip_block(tokens)
+        if span or name not in self.functions:
+            self.functions[name] = Function(name, is_entry, parameters, results, line, start, span)
+
+    def _parameters(self, tokens: Tokens, line: int) -> tuple[Variable, ...]:
+        parameters: list[Variable] = []
+        if tokens.accept("("):
+            while not tokens.accept(")"):
+                if parameters:
+                    tokens.expect(",")
+                parameters += declare(tokens, Scope(), line, several=False)
+        return tuple(parameters)
+
+    def _skip_block(self, tokens: Tokens) -> tuple[int, int]:
+        start, depth = tokens.end, 1
+        for brace in _BRACE.finditer(self._code, start):
+            depth += 1 if brace[0] == "{" else -1
+            if depth > limits.NESTING:
+                raise PtxSyntaxError(f"braces nest more than {limits.NESTING} deep")
+            if not depth:
+                tokens.seek(brace.end())
+                return start, brace.start()
+        raise PtxSyntaxError("this `{` is never closed. Is the file cut off?")
+
+    def _parse_body(self, function: Function) -> Body:
+        if not function.body_span:
+            raise self.error(function.line, f"{function.name} is declared but not defined")
+        outer = Scope(self.scope, {v.name: v for v in function.parameters + function.results})
+        scope = Scope(outer)
+        body, label, line = Body([], [outer, scope]), "", function.line
+        try:
+            for match in _STATEMENT.finditer(self._code, *function.body_span):
+                kind = match.lastgroup or ""
+                line = self._line(match.start(kind))
+                if kind == "instruction":
+                    body.instructions.append(self._instruction(match, scope, line))
+                elif kind == "label":
+                    label = match[kind]
+                    scope.labels[label] = len(body.instructions)
+                elif kind == "directive":
+                    _directive(match[kind], scope, label, line)
+                elif match[kind] == "{":
+                    scope = Scope(scope)
+                    body.scopes.append(scope)
+                elif match[kind] == "}" and scope.parent and scope.parent is not outer:
+                    scope = scope.parent
+                elif kind != "ignored":
+                    raise PtxSyntaxError("not a statement. Is a `;` missing?")
+        except PtxSyntaxError as error:
+            raise self.error(line, str(error)) from None
+        return body
+
+    def _instruction(self, match: re.Match[str], scope: Scope, line: int) -> Instruction:
+        negated, guard, opcode, text = match.group("negated", "guard", "opcode", "operands")
+        opcode, known = "".join(opcode.split()), self._operands
+        if opcode.startswith("call"):
+            operands = call_operands(Tokens(text))
+        else:
+            pieces = map(str.strip, _OPERAND_TEXT.findall(text.strip()))
+            operands = tuple([known.get(piece) or self._operand(piece) for piece in pieces])
+        predicate = Name(guard, bool(negated)) if guard else None
+        return Instruction(opcode, operands, predicate, scope, line, *match.span("instruction"))
+
+    def _operand(self, text: str) -> Operand:
+        parsed: Operand
+        if _NAME.fullmatch(text) and text != "WARP_SZ":
+            parsed = Name(text)
+        else:
+            tokens = Tokens(text)
+            parsed = operand(tokens)
+            if tokens.next:
+                raise tokens.unexpected("`,` or `;`")
+        self._operands[text] = parsed
+        return parsed
+
+
+def _directive(text: str, scope: Scope, label: str, line: int) -> None:
+    tokens = Tokens(text)
+    if tokens.next in (".branchtargets", ".calltargets"):
+        if scope.labels.pop(label, None) is None:
+            raise PtxSyntaxError(f"{tokens.next} needs a label")
+        scope.label_lists[label] = tuple(_NAME.findall(text, tokens.end))
+    elif tokens.next not in (".pragma", ".callprototype"):
+        declare(tokens, scope, line)
+        if tokens.next:
+            raise tokens.unexpected("`;`")

@@ -1,0 +1,185 @@
+"""What the parser makes of PTX."""
+
+import re
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeAlias
+
+TYPE_BYTES = {
+    **{f"{kind}{8 * size}": size for kind in "bus" for size in (1, 2, 4, 8)},
+    **{"f16": 2, "bf16": 2, "f16x2": 4, "bf16x2": 4, "f32": 4, "tf32": 4, "f64": 8, "b128": 16},
+    **{"u16x2": 4, "s16x2": 4, "e4m3x2": 2, "e5m2x2": 2, "pred": 1},
+    **{"texref": 8, "surfref": 8, "samplerref": 8},
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Name:
+    """A register, variable, label or function."""
+
+    text: str
+    negated: bool = False
+    offset: int = 0
+    generic: bool = False  # written `generic(name)`
+    byte: int | None = None  # written `0xFF00(name)`: one byte of the address
+
+
+@dataclass(frozen=True, slots=True)
+class Number:
+    value: int | float
+    float_bytes: int = 0  # 4 or 8 when `value` is the bits of a `0f…` or `0d…` literal
+
+
+@dataclass(frozen=True, slots=True)
+class Address:
+    base: Name | None
+    offset: int = 0
+    rest: "tuple[Operand, ...]" = ()  # a texture's or surface's coordinates
+
+
+@dataclass(frozen=True, slots=True)
+class Vector:
+    """`{a, b}`, or `(a, b)` in a call."""
+
+    items: "tuple[Operand, ...]"
+    is_call_list: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Pair:
+    """`d|p`."""
+
+    first: "Operand"
+    second: "Operand"
+
+
+Operand: TypeAlias = Name | Number | Address | Vector | Pair
+
+
+@dataclass(frozen=True, eq=False)
+class Variable:
+    name: str
+    space: str
+    type: str
+    count: int = 1  # elements; 0 for `name[]`
+    align: int = 1
+    vector: int = 1
+    is_extern: bool = False
+    initializer: tuple[tuple[int, Name | Number], ...] = ()  # (element index, value)
+    line: int = 0
+
+    @property
+    def size(self) -> int:
+        return self.count * self.vector * TYPE_BYTES[self.type]
+
+
+_NUMBERED = re.compile(r"(.*?)(0|[1-9]\d{0,9})$")
+
+
+@dataclass(eq=False)
+class Scope:
+    parent: "Scope | None" = None
+    variables: dict[str, Variable] = field(default_factory=dict)
+    ranges: dict[str, Variable] = field(default_factory=dict)  # `%r<9>`, by prefix
+    labels: dict[str, int] = field(default_factory=dict)  # to an instruction's index
+    label_lists: dict[str, tuple[str, ...]] = field(default_factory=dict)
+
+    def find(self, name: str) -> Variable | None:
+        """The declaration of `name`. All the registers of a range share one."""
+        scope: Scope | None = self
+        numbered = _NUMBERED.match(name)
+        while scope:
+            if name in scope.variables:
+                return scope.variables[name]
+            if numbered and scope.ranges and (found := scope._in_range(*numbered.groups())):
+                return found
+            scope = scope.parent
+        return None
+
+    def _in_range(self, prefix: str, digits: str) -> Variable | None:
+        # The prefix of a range can itself end in a digit.
+        for cut in range(len(digits)):
+            declared = self.ranges.get(prefix + digits[:cut])
+            if declared and int(digits[cut:]) < declared.count:
+                return declared
+        return None
+
+    def find_label(self, name: str) -> int | None:
+        if name in self.labels or not self.parent:
+            return self.labels.get(name)
+        return self.parent.find_label(name)
+
+    def find_label_list(self, name: str) -> tuple[str, ...] | None:
+        if name in self.label_lists or not self.parent:
+            return self.label_lists.get(name)
+        return self.parent.find_label_list(name)
+
+
+class Instruction(NamedTuple):
+    opcode: str  # with its modifiers, as in `add.rn.f32`
+    operands: tuple[Operand, ...]
+    guard: Name | None
+    scope: Scope
+    line: int
+    start: int  # offsets in the module's text
+    end: int
+
+
+@dataclass(frozen=True)
+class Body:
+    instructions: list[Instruction]
+    scopes: list[Scope]  # the first holds the parameters
+
+
+@dataclass(frozen=True, eq=False)
+class Function:
+    name: str
+    is_entry: bool
+    parameters: tuple[Variable, ...]
+    results: tuple[Variable, ...]
+    line: int
+    start: int
+    body_span: tuple[int, int] | None  # between the braces; None for a declaration
+
+    def parameter_layout(self) -> list[tuple[int, int]]:
+        """(offset, size) of each parameter in the packed argument buffer."""
+        layout, end = [], 0
+        for parameter in self.parameters:
+            start = align_up(end, parameter.align)
+            layout.append((start, parameter.size))
+            end = start + parameter.size
+        return layout
+
+
+def align_up(value: int, alignment: int) -> int:
+    return -(-value // alignment) * alignment
+
+
+def spell(operand: Operand) -> str:
+    """An operand as PTX text."""
+    match operand:
+        case Name(text, negated, offset):
+            return "!" * negated + text + (f"+{offset}" if offset else "")
+        case Number(value, 0):
+            return repr(value)
+        case Number(value, size):
+            return f"0{'f' if size == 4 else 'd'}{value:0{2 * size}X}"
+        case Address(base, offset, rest):
+            head = (base.text + (f"+{offset}" if offset else "")) if base else str(offset)
+            return f"[{', '.join([head, *map(spell, rest)])}]"
+        case Vector(items, is_call_list):
+            return ("(%s)" if is_call_list else "{%s}") % ", ".join(map(spell, items))
+    assert isinstance(operand, Pair)
+    return f"{spell(operand.first)}|{spell(operand.second)}"
+
+
+def names_in(operand: Operand) -> list[Name]:
+    match operand:
+        case Name():
+            return [operand]
+        case Address(base, _, rest):
+            return ([base] if base else []) + [name for item in rest for name in names_in(item)]
+        case Vector(items):
+            return [name for item in items for name in names_in(item)]
+        case Pair(first, second):
+            return names_in(first) + names_in(second)
+    return []
