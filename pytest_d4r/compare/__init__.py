@@ -1,0 +1,1 @@
+"""Metrics, envelopes and verdicts. Pure NumPy: nothing here opens a file."""
