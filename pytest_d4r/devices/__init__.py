@@ -1,0 +1,1 @@
+"""What runs a launch: a CUDA driver library, or the CPU."""

@@ -1,0 +1,1 @@
+"""ZLUDA or NVIDIA's driver, loaded by path in a worker process."""

@@ -1,0 +1,223 @@
+"""One open GPU: loads modules and runs launches. Lives in the worker process."""
+
+import ctypes
+from contextlib import ExitStack
+from ctypes import byref, c_float, c_int, c_uint64, c_void_p
+from dataclasses import replace
+
+import numpy as np
+
+from pytest_d4r.devices.driver import api
+from pytest_d4r.devices.driver.shared import output_layout
+from pytest_d4r.devices.driver.transfers import Transfers
+from pytest_d4r.errors import DeviceError
+from pytest_d4r.launch import FORMATS, Array, ImageShape, Launch, Sampler
+from pytest_d4r.launch.model import READ_AS_INTEGER
+from pytest_d4r.ptx.syntax import align_up
+
+# A GPU faults only outside its 2 MiB pages, so nearer overruns are caught by a pattern.
+_GUARD_BYTES = 64 << 10
+_GUARD_PATTERN = 0xCD
+_DEFAULT_SHARED_LIMIT = 48 << 10
+
+
+class Context:
+    def __init__(self, driver: api.Driver, ordinal: int, spread: bool) -> None:
+        """With `spread`, the ordinal wraps around the number of GPUs."""
+        self._driver = driver
+        driver.call("cuInit", 0)
+        self.count: int = driver.create("cuDeviceGetCount", c_int)
+        if not self.count or (ordinal >= self.count and not spread):
+            raise DeviceError(f"there is no GPU {ordinal}: the driver sees {self.count}")
+        device = driver.create("cuDeviceGet", c_int, ordinal % self.count)
+        name = ctypes.create_string_buffer(256)
+        driver.call("cuDeviceGetName", name, len(name) - 1, device)
+        self.name = name.value.decode(errors="replace")
+        self.capability = "".join(
+            str(driver.create("cuDeviceGetAttribute", c_int, attribute, device))
+            for attribute in (api.COMPUTE_MAJOR, api.COMPUTE_MINOR)
+        )
+        driver.create("cuCtxCreate_v2", c_void_p, 0, device)
+        self._transfers = Transfers(driver)
+        self._events = [driver.create("cuEventCreate", c_void_p, 0) for _ in range(2)]
+        self._modules: dict[str, int] = {}
+        self._functions: dict[tuple[str, str], int] = {}
+        self._slab = self._slab_size = 0
+
+    def driver_version(self) -> int:
+        return int(self._driver.create("cuDriverGetVersion", c_int))
+
+    def load(self, key: str, image: bytes) -> None:
+        self.unload(key)
+        self._modules[key] = self._driver.create("cuModuleLoadData", c_void_p, image)
+
+    def unload(self, key: str) -> None:
+        if key in self._modules:
+            self._functions = {k: f for k, f in self._functions.items() if k[0] != key}
+            self._driver.call("cuModuleUnload", self._modules.pop(key))
+
+    def missing_kernels(self, key: str, kernels: list[str]) -> list[str]:
+        missing = []
+        for kernel in (kernel for kernel in kernels if (key, kernel) not in self._functions):
+            try:
+                self._functions[key, kernel] = self._driver.create(
+                    "cuModuleGetFunction", c_void_p, self._modules[key], kernel.encode()
+                )
+            except api.CallError as error:
+                if error.status != api.NOT_FOUND:
+                    raise
+                missing.append(kernel)
+        return missing
+
+    def run(
+        self, output: Array, key: str, launch: Launch, layout: list[tuple[int, int]], fill: int
+    ) -> tuple[float, list[str]]:
+        """Fills `output`, and returns the kernel's seconds and notes."""
+        notes: list[str] = []
+        addresses, guards = self._place_allocations(launch)
+        with ExitStack() as cleanup:
+            handles, arrays = {}, {}
+            for texture in launch.textures:
+                array, stand_in = self._array(texture.shape, cleanup, notes, is_surface=False)
+                self._transfers.upload_image(array, texture.shape, texture.data)
+                sampler = texture.sampler
+                if stand_in:
+                    sampler = replace(sampler, flags=sampler.flags & ~READ_AS_INTEGER)
+                handle = self._object("Tex", cleanup, array, byref(_texture_desc(sampler)), None)
+                handles |= dict.fromkeys(texture.offsets, handle)
+            for surface in launch.surfaces:
+                array, _ = self._array(surface.shape, cleanup, notes, is_surface=True)
+                self._transfers.upload_image(array, surface.shape, surface.before or fill)
+                arrays[surface.offset] = array
+                handles |= dict.fromkeys(surface.offsets, self._object("Surf", cleanup, array))
+            try:
+                args = launch.bound_args(addresses, handles)
+                seconds = self._launch(self._functions[key, launch.kernel], launch, args, layout)
+            except DeviceError:
+                cleanup.pop_all()  # after a fault every call fails, and would hide the first error
+                raise
+            self._check_guards(launch, addresses, guards)
+            allocations, surfaces, _ = output_layout(launch)
+            for index, piece in allocations.items():
+                self._transfers.download(output[piece], addresses[index])
+            for surface in launch.surfaces:
+                target = output[surfaces[surface.offset]]
+                self._transfers.download_image(target, arrays[surface.offset], surface.shape)
+        return seconds, notes
+
+    def _place_allocations(self, launch: Launch) -> tuple[dict[int, int], list[range]]:
+        starts, guards, end = {}, [], 0
+        for allocation in launch.allocations:
+            # As aligned as it was in the capture: kernels may branch on that.
+            start = align_up(end + _GUARD_BYTES, 4096) + allocation.base % 4096 // 256 * 256
+            guards.append(range(end, start))
+            starts[allocation.index], end = start, start + launch.padded_size(allocation)
+        size = align_up(end + _GUARD_BYTES, 256 << 10)
+        guards.append(range(end, size))
+        if size != self._slab_size:
+            if self._slab_size:
+                self._driver.call("cuMemFree_v2", self._slab)
+            self._slab, self._slab_size = self._driver.create("cuMemAlloc_v2", c_uint64, size), size
+        for guard in guards:
+            self._driver.call("cuMemsetD8_v2", self._slab + guard.start, _GUARD_PATTERN, len(guard))
+        addresses = {index: self._slab + start for index, start in starts.items()}
+        for allocation in launch.allocations:
+            self._transfers.upload(addresses[allocation.index], allocation.before)
+            if pad := launch.padded_size(allocation) - allocation.size:
+                self._driver.call(
+                    "cuMemsetD8_v2", addresses[allocation.index] + allocation.size, 0, pad
+                )
+        return addresses, guards
+
+    def _check_guards(self, launch: Launch, addresses: dict[int, int], guards: list[range]) -> None:
+        for guard in guards:
+            found = np.empty(len(guard), np.uint8)
+            self._transfers.download(found, self._slab + guard.start)
+            if (hits := found != _GUARD_PATTERN).any():
+                address = self._slab + guard.start + int(hits.argmax())
+                distance, index, size = min(
+                    (
+                        (address - addresses[each.index], each.index, each.size)
+                        for each in launch.allocations
+                    ),
+                    key=lambda near: max(-near[0], near[0] - near[2]),
+                    default=(0, 0, 0),
+                )
+                raise DeviceError(
+                    f"the kernel wrote out of bounds, at byte {distance} of allocation {index}, "
+                    f"which has {size} bytes. --d4r-pad makes room after the arena for debug stores."
+                )
+
+    def _array(
+        self, shape: ImageShape, cleanup: ExitStack, notes: list[str], *, is_surface: bool
+    ) -> tuple[int, bool]:
+        """An array, and whether its format is a stand-in."""
+        refusals = []
+        for code in filter(None, (shape.format.code, shape.format.stand_in)):
+            sides = shape.width, shape.height
+            calls = [
+                ("cuArrayCreate_v2", api.CUDA_ARRAY_DESCRIPTOR(*sides, code, shape.channels)),
+                (
+                    "cuArray3DCreate_v2",
+                    api.CUDA_ARRAY3D_DESCRIPTOR(
+                        *sides, 0, code, shape.channels, api.ARRAY_SURFACE_LDST * is_surface
+                    ),
+                ),
+            ]
+            # NVIDIA wants the 3D call's flag for surfaces; d4r's ZLUDA knows more formats in 2D.
+            for name, descriptor in reversed(calls) if is_surface else calls:
+                try:
+                    array = self._driver.create(name, c_void_p, byref(descriptor))
+                except api.CallError as error:
+                    refusals.append(str(error))
+                    continue
+                cleanup.callback(self._driver.call, "cuArrayDestroy", array)
+                if code != shape.format.code:
+                    notes.append(
+                        f"{FORMATS[code].element.name} stands in for {shape}, which the driver refused"
+                        + ("; formatted stores (sust.p) to it will be wrong" if is_surface else "")
+                    )
+                return array, code != shape.format.code
+        raise DeviceError(
+            f"the driver refuses a {shape} array: {'; '.join(dict.fromkeys(refusals))}"
+        )
+
+    def _object(self, kind: str, cleanup: ExitStack, array: int, *arguments: object) -> int:
+        resource = api.CUDA_RESOURCE_DESC()
+        resource.res[0] = array
+        handle = self._driver.create(f"cu{kind}ObjectCreate", c_uint64, byref(resource), *arguments)
+        cleanup.callback(self._driver.call, f"cu{kind}ObjectDestroy", handle)
+        return int(handle)
+
+    def _launch(
+        self, function: int, launch: Launch, args: bytes, layout: list[tuple[int, int]]
+    ) -> float:
+        call = self._driver.call
+        if launch.shared_bytes:
+            try:
+                call(
+                    "cuFuncSetAttribute",
+                    function,
+                    api.MAX_DYNAMIC_SHARED_BYTES,
+                    launch.shared_bytes,
+                )
+            except api.CallError:
+                if launch.shared_bytes > _DEFAULT_SHARED_LIMIT:
+                    raise
+        # Upstream ZLUDA refuses a packed buffer, so each parameter gets a pointer into it.
+        packed = ctypes.create_string_buffer(args, len(args) + 1)
+        starts = [ctypes.addressof(packed) + offset for offset, _ in layout]
+        parameters = (c_void_p * (len(starts) + 1))(*starts)
+        shape = (*launch.grid, *launch.block, launch.shared_bytes)
+        call("cuEventRecord", self._events[0], None)
+        call("cuLaunchKernel", function, *shape, None, parameters, None)
+        call("cuEventRecord", self._events[1], None)
+        call("cuCtxSynchronize")
+        return float(self._driver.create("cuEventElapsedTime", c_float, *self._events)) / 1000
+
+
+def _texture_desc(sampler: Sampler) -> api.CUDA_TEXTURE_DESC:
+    address = (c_int * 3)(*sampler.address, sampler.address[1])
+    return api.CUDA_TEXTURE_DESC(
+        address, sampler.filter, sampler.flags, sampler.anisotropy, sampler.mip_filter
+    )

@@ -1,0 +1,148 @@
+"""The `Device` for a driver library."""
+
+import re
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from pytest_d4r.devices.driver.process import WorkerProcess
+from pytest_d4r.devices.driver.shared import SharedPool, output_layout
+from pytest_d4r.devices.protocol import DeviceInfo, LoadedModule, parameter_layout
+from pytest_d4r.errors import DeviceError
+from pytest_d4r.launch import Launch, Module, Outputs
+from pytest_d4r.ptx.parser import parse
+from pytest_d4r.support.digests import file_digest
+
+_OPEN_SECONDS = 120
+_MODULES_KEPT = 64
+_NO_MODULE = Module("", "")
+_KFD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
+
+
+@dataclass(frozen=True)
+class DriverSetup:
+    kind: str  # cuda or zluda
+    libraries: tuple[str, ...]  # the driver first
+    environment: Mapping[str, str]
+    folders: tuple[str, ...] = ()  # where its dependencies are
+    ordinal: int = 0
+    spread: bool = False  # whether `ordinal` wraps around the number of GPUs
+    digest: str = ""
+    compile_timeout: float = 0
+    reload_modules: bool = False
+
+
+class DriverDevice:
+    def __init__(self, setup: DriverSetup) -> None:
+        self.setup = setup
+        self._pool = SharedPool()
+        self._worker: WorkerProcess | None = None
+        self._identity = ("", "", 0)
+        self._loaded: dict[str, LoadedModule] = {}  # oldest first
+        self._spent: set[str] = set()
+
+    @cached_property
+    def info(self) -> DeviceInfo:
+        worker, setup = self.worker, self.setup
+        name, capability, _ = self._identity
+        if setup.kind == "zluda":
+            library = Path(setup.libraries[0])
+            return DeviceInfo("zluda", name, _amd_architecture(name), "", library, setup.digest)
+        version = worker.ask("start-up", "driver_version", timeout=_OPEN_SECONDS)
+        found = worker.ask("start-up", "mapped_path", setup.libraries[0], timeout=_OPEN_SECONDS)
+        library = Path(found or setup.libraries[0])
+        driver = f"CUDA {version // 1000}.{version % 1000 // 10}"
+        digest = file_digest(library) if library.is_file() else ""
+        return DeviceInfo("cuda", name, f"sm_{capability}", driver, library, digest)
+
+    @property
+    def worker(self) -> WorkerProcess:
+        if self._worker and self._worker.is_alive:
+            return self._worker
+        self.close()
+        setup, pool = self.setup, self._pool
+        self._worker = WorkerProcess(setup.environment, () if pool.path else (pool.descriptor,))
+        arguments = setup.libraries, setup.folders, setup.ordinal, setup.spread
+        try:
+            self._identity = self._worker.ask("start-up", "open", *arguments, timeout=_OPEN_SECONDS)
+        except DeviceError:
+            self.close()
+            raise
+        return self._worker
+
+    def load(self, module: Module, kernel: str) -> LoadedModule:
+        return self.load_all(module, [kernel])
+
+    def load_all(self, module: Module, kernels: list[str]) -> LoadedModule:
+        worker, key, started = self.worker, module.digest, time.perf_counter()
+        doing, timeout = f"the compile of {module.origin}", self.setup.compile_timeout
+        loaded = self._loaded.pop(key, None)
+        try:
+            if loaded is None or key in self._spent:
+                if len(self._loaded) >= _MODULES_KEPT:
+                    oldest = next(iter(self._loaded))
+                    worker.ask("an unload", "unload", oldest, timeout=timeout)
+                    del self._loaded[oldest]
+                image = (self.setup.kind == "cuda" and module.cubin) or module.image
+                worker.ask(doing, "load", key, image, timeout=timeout)
+                self._spent.discard(key)
+                loaded = LoadedModule(module, time.perf_counter() - started, worker.log)
+            missing = worker.ask(doing, "missing_kernels", key, kernels, timeout=timeout)
+        except DeviceError as error:
+            raise DeviceError(f"{module.origin} does not load: {error}") from None
+        self._loaded[key] = replace(loaded, log=f"{loaded.log}\n{worker.log}".strip())
+        if missing:
+            log = self._loaded[key].log
+            raise DeviceError(
+                f"{module.origin} loaded, but the driver dropped {', '.join(missing)}. "
+                "A release build of ZLUDA skips what it cannot parse."
+                + (f"\nThe driver's stderr:\n{log}" if log else "")
+            )
+        return self._loaded[key]
+
+    def run(self, launch: Launch, *, surface_fill: int = 0, timeout: float = 0) -> Outputs:
+        layout, key = parameter_layout(launch), launch.module.digest
+        self.load(launch.module, launch.kernel)
+        # Globals, and an override's prepared weights, would carry over to the next launch.
+        if self.setup.reload_modules or parse(launch.module).has_globals:
+            self._spent.add(key)
+        allocations, surfaces, size = output_layout(launch)
+        offset, memory = self._pool.take(size)
+        place = self._pool.path or self._pool.descriptor, (offset, memory.size)
+        request = key, replace(launch, module=_NO_MODULE), layout, surface_fill
+        try:
+            seconds, notes = self.worker.ask("the launch", "run", *place, *request, timeout=timeout)
+        except DeviceError:
+            self.close()  # GPU errors are sticky
+            raise
+        memory.flags.writeable = False
+        return Outputs(
+            {index: memory[piece] for index, piece in allocations.items()},
+            {offset: memory[piece] for offset, piece in surfaces.items()},
+            seconds,
+            tuple(notes),
+        )
+
+    def close(self) -> None:
+        if self._worker:
+            self._worker.close()
+        self._worker = None
+        self._loaded.clear()
+        self._spent.clear()
+
+
+def _amd_architecture(name: str) -> str:
+    """The driver API does not tell it. The kernel's topology does, if all GPUs are alike."""
+    if match := re.search(r"gfx[0-9a-f]+", name):
+        return match[0]
+    versions = {
+        int(version)
+        for node in _KFD_NODES.glob("*/properties")
+        for version in re.findall(r"gfx_target_version ([1-9]\d*)", node.read_text())
+    }
+    if len(versions) == 1:
+        version = versions.pop()
+        return f"gfx{version // 10000}{version // 100 % 100:x}{version % 100:x}"
+    return "-".join(re.findall(r"[a-z0-9]+", name.removesuffix("[ZLUDA]").lower()))

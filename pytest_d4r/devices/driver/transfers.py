@@ -1,0 +1,85 @@
+"""Copies between files, pinned memory and the device."""
+
+import ctypes
+from collections.abc import Iterator
+from ctypes import byref, c_void_p
+
+import numpy as np
+
+from pytest_d4r.devices.driver import api
+from pytest_d4r.errors import DeviceError
+from pytest_d4r.launch import Array, Blob, ImageShape
+from pytest_d4r.support.threads import map_slices
+
+_STAGING_BYTES = 48 << 20
+_THREAD_STEP = 3 << 20
+
+
+class Transfers:
+    """Stages through one pinned buffer, which threads fill and drain."""
+
+    def __init__(self, driver: api.Driver) -> None:
+        self._driver = driver
+        self._address = driver.create("cuMemHostAlloc", c_void_p, _STAGING_BYTES, 0)
+        pinned = (ctypes.c_ubyte * _STAGING_BYTES).from_address(self._address)
+        self._staging = np.frombuffer(pinned, np.uint8)
+
+    def upload(self, target: int, blob: Blob) -> None:
+        for start, size in _pieces(blob.size, _STAGING_BYTES):
+            self._stage(blob, start, size)
+            self._driver.call("cuMemcpyHtoD_v2", target + start, self._address, size)
+
+    def download(self, target: Array, source: int) -> None:
+        for start, size in _pieces(target.size, _STAGING_BYTES):
+            self._driver.call("cuMemcpyDtoH_v2", self._address, source + start, size)
+            self._drain(target[start : start + size])
+
+    def upload_image(self, array: int, shape: ImageShape, data: Blob | int) -> None:
+        """An integer is a byte to fill with."""
+        for row, rows in _pieces(shape.height, _STAGING_BYTES // shape.row_bytes):
+            if isinstance(data, int):
+                self._staging[: rows * shape.row_bytes] = data
+            else:
+                self._stage(data, row * shape.row_bytes, rows * shape.row_bytes)
+            self._copy_rows("src", "dst", array, shape, row, rows)
+
+    def download_image(self, target: Array, array: int, shape: ImageShape) -> None:
+        for row, rows in _pieces(shape.height, _STAGING_BYTES // shape.row_bytes):
+            self._copy_rows("dst", "src", array, shape, row, rows)
+            self._drain(target[row * shape.row_bytes :][: rows * shape.row_bytes])
+
+    def _copy_rows(
+        self, host: str, device: str, array: int, shape: ImageShape, row: int, rows: int
+    ) -> None:
+        fields = {
+            f"{host}MemoryType": api.MEMORY_HOST,
+            f"{host}Host": self._address,
+            f"{host}Pitch": shape.row_bytes,
+            f"{device}MemoryType": api.MEMORY_ARRAY,
+            f"{device}Array": array,
+            f"{device}Y": row,
+        }
+        copy = api.CUDA_MEMCPY2D(WidthInBytes=shape.row_bytes, Height=rows, **fields)
+        self._driver.call("cuMemcpy2D_v2", byref(copy))
+
+    def _stage(self, blob: Blob, start: int, size: int) -> None:
+        if not (path := blob.path):
+            self._staging[:size] = blob.array[start : start + size]
+            return
+
+        def read(piece: slice) -> None:
+            with path.open("rb") as stream:
+                stream.seek(start + piece.start)
+                if stream.readinto(self._staging[piece].data) != piece.stop - piece.start:
+                    raise DeviceError(f"{path} became shorter during the run")
+
+        map_slices(read, size, _THREAD_STEP)
+
+    def _drain(self, target: Array) -> None:
+        map_slices(
+            lambda piece: np.copyto(target[piece], self._staging[piece]), target.size, _THREAD_STEP
+        )
+
+
+def _pieces(length: int, step: int) -> Iterator[tuple[int, int]]:
+    return ((start, min(step, length - start)) for start in range(0, length, step))

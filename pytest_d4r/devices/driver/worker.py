@@ -1,0 +1,90 @@
+"""The process that holds the driver. It answers pickled `(method, arguments)` requests."""
+
+import ctypes
+import mmap
+import os
+import pickle
+import queue
+import signal
+import sys
+import threading
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from pytest_d4r.devices.driver.api import Driver
+from pytest_d4r.devices.driver.context import Context
+from pytest_d4r.errors import D4rError, DeviceError
+from pytest_d4r.launch import Array
+
+
+class Server:
+    def __init__(self) -> None:
+        self._slots: dict[int, Array] = {}
+        self._kept: list[object] = []
+
+    def open(
+        self, libraries: list[str], folders: list[str], ordinal: int, spread: bool
+    ) -> tuple[str, str, int]:
+        """The first library is the driver. The rest are loaded after it, in order."""
+        if sys.platform == "win32":
+            self._kept += [os.add_dll_directory(f) for f in folders if os.path.isdir(f)]
+        loaded = [_load(name) for name in libraries]
+        self._kept += loaded
+        self.context = Context(Driver(loaded[0]), ordinal, spread)
+        return self.context.name, self.context.capability, self.context.count
+
+    def mapped_path(self, name: str) -> str:
+        """Where the loader found a library that was named without a folder."""
+        maps = Path("/proc/self/maps")
+        lines = maps.read_text(errors="replace").splitlines() if maps.exists() else []
+        stem = name.partition(".")[0] + "."
+        return next((line[line.index("/") :] for line in lines if f"/{stem}" in line), "")
+
+    def run(self, pool: int | str, slot: tuple[int, int], *request: Any) -> tuple[float, list[str]]:
+        offset, size = slot
+        if offset not in self._slots:
+            descriptor = pool if isinstance(pool, int) else os.open(pool, os.O_RDWR)
+            self._slots[offset] = np.frombuffer(
+                mmap.mmap(descriptor, size, offset=offset), np.uint8
+            )
+        return self.context.run(self._slots[offset], *request)
+
+
+def _load(name: str) -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL(name)
+    except OSError as error:
+        raise DeviceError(f"cannot load {name}: {error}") from None
+
+
+def _listen(stream: BinaryIO, requests: "queue.SimpleQueue[Any]") -> None:
+    try:
+        while True:
+            requests.put(pickle.load(stream))
+    finally:
+        # The client is gone. Leave at once, even from inside a kernel that never ends.
+        os._exit(0)
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the client decides what Ctrl-C means
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # what a driver or a kernel prints must not reach the replies
+    requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(sys.stdin.buffer, requests), daemon=True).start()
+    server = Server()
+    while True:
+        method, arguments = requests.get()
+        try:
+            owner = server if hasattr(server, method) else server.context
+            reply = True, getattr(owner, method)(*arguments)
+        except (D4rError, OSError) as error:
+            reply = False, str(error)
+        pickle.dump(reply, replies)
+        replies.flush()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,57 @@
+"""What every device offers."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from pytest_d4r.errors import InputError
+from pytest_d4r.launch import Launch, Module, Outputs
+from pytest_d4r.ptx.parser import parse
+from pytest_d4r.ptx.syntax import align_up
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    kind: str  # cpu, cuda or zluda
+    name: str
+    architecture: str = ""
+    driver: str = ""
+    library: Path | None = None
+    digest: str = ""
+
+
+@dataclass(frozen=True)
+class LoadedModule:
+    module: Module
+    compile_seconds: float = 0
+    log: str = ""  # the driver's stderr
+
+
+class Device(Protocol):
+    """Failures are `DeviceError`s, and leave the device ready for the next launch."""
+
+    @property
+    def info(self) -> DeviceInfo: ...
+
+    def load(self, module: Module, kernel: str) -> LoadedModule:
+        """Compiles the module if need be, and looks the kernel up."""
+
+    def run(self, launch: Launch, *, surface_fill: int = 0, timeout: float = 0) -> Outputs:
+        """A `timeout` of 0 means none. Surfaces with no known contents start as `surface_fill`."""
+
+    def close(self) -> None:
+        """Frees everything. The next call starts afresh."""
+
+
+def parameter_layout(launch: Launch) -> list[tuple[int, int]]:
+    """The kernel's parameters as (offset, size), checked against the launch's argument bytes."""
+    entry = parse(launch.module).entry(launch.kernel)
+    layout = entry.parameter_layout()
+    end = sum(layout[-1]) if layout else 0
+    alignment = max([8, *(parameter.align for parameter in entry.parameters)])
+    if not end <= len(launch.args) <= align_up(end, alignment):
+        raise InputError(
+            f"{launch.module.origin}:{entry.line}: {launch.kernel} takes {end} bytes of arguments "
+            f"and the launch has {len(launch.args)}. Is this module from another version?"
+        )
+    return layout

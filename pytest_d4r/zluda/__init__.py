@@ -1,0 +1,1 @@
+"""Finding, installing and configuring ZLUDA, and filling its cache."""

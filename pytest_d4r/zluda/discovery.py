@@ -1,0 +1,101 @@
+"""Finding a ZLUDA build, and the environment that its worker needs."""
+
+import os
+import sys
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from platformdirs import user_data_path
+
+from pytest_d4r.devices.driver.device import DriverSetup
+from pytest_d4r.errors import UsageError
+from pytest_d4r.support.digests import digest, file_digest
+from pytest_d4r.support.files import cache_root
+from pytest_d4r.support.tables import listing
+from pytest_d4r.zluda.layout import load_order
+from pytest_d4r.zluda.switches import NATIVE_DIR, Switches
+
+_WINDOWS = sys.platform == "win32"
+_LIBRARIES = ("nvcuda.dll",) if _WINDOWS else ("libnvcuda.so", "libcuda.so.1", "libcuda.so")
+_SUBFOLDERS = ("", "target/release", "zluda", "lib")
+
+
+@dataclass(frozen=True)
+class Zluda:
+    library: Path
+
+    @cached_property
+    def digest(self) -> str:
+        return file_digest(self.library)
+
+    def private_cache(self, switches: Switches, cache_dir: Path | None) -> Path:
+        """ZLUDA's own key misses uncommitted patches, so each library gets its own folder."""
+        return cache_root(cache_dir) / "zluda" / digest(self.digest, switches.cache_key)
+
+    def driver_setup(self, switches: Switches, rocm: Path | None, cache_home: Path) -> DriverSetup:
+        if rocm and not rocm.is_dir():
+            raise UsageError(f"--d4r-rocm: {rocm} is not a folder")
+        libraries = rocm_libraries(rocm)
+        folders = (str(self.library.parent), str(libraries))
+        environment = switches.environment()
+        variable = "PATH" if _WINDOWS else "LD_LIBRARY_PATH"
+        environment[variable] = os.pathsep.join(filter(None, (*folders, environment.get(variable))))
+        environment["XDG_CACHE_HOME"] = str(cache_home)
+        environment["ZLUDA_CACHE_DIR"] = str(cache_database(cache_home).parent)
+        order = load_order(self.library, libraries) if _WINDOWS else [self.library]
+        return DriverSetup(
+            "zluda",
+            tuple(map(str, order)),
+            environment,
+            folders,
+            digest=self.digest,
+            reload_modules=bool(switches.get(NATIVE_DIR)),
+        )
+
+
+def cache_database(cache_home: Path) -> Path:
+    return cache_home / "zluda" / "ComputeCache" / "zluda2.db"
+
+
+def installs_root() -> Path:
+    return Path(os.environ.get("D4R_DATA_DIR") or user_data_path("pytest-d4r")) / "zluda"
+
+
+def rocm_libraries(given: Path | None) -> Path:
+    """`given` is the root of ROCm or the HIP SDK, or its folder of libraries."""
+    default = os.environ.get("HIP_PATH" if _WINDOWS else "ROCM_PATH") or "/opt/rocm"
+    root = given or Path(default)
+    inner = root / ("bin" if _WINDOWS else "lib")
+    return inner if inner.is_dir() or not given else root
+
+
+def library_in(folder: Path) -> Path | None:
+    candidates = (folder / subfolder / name for subfolder in _SUBFOLDERS for name in _LIBRARIES)
+    return next(filter(Path.is_file, candidates), None)
+
+
+def locate(place: str) -> Zluda:
+    """`place` is a library, a folder that holds one, or the name of an install."""
+    path = Path(place).expanduser()
+    if not path.is_absolute() and (installs_root() / place).is_dir():
+        path = installs_root() / place
+    if library := path if path.is_file() else library_in(path):
+        return Zluda(library.absolute())
+    if path.is_dir():
+        raise UsageError(f"{path} holds no {' or '.join(_LIBRARIES)}. Has ZLUDA been built there?")
+    installed = sorted(each.name for each in installs_root().glob("[!.]*") if each.is_dir())
+    raise UsageError(
+        f"no ZLUDA at {place}, and no install of that name. Installed: {listing(installed)}"
+    )
+
+
+def find(configured: str) -> tuple[Zluda, str] | None:
+    """A build, and why that one."""
+    if configured:
+        return locate(configured), "named by --d4r-zluda"
+    if named := os.environ.get("D4R_ZLUDA_LIBCUDA"):
+        return locate(named), "named by D4R_ZLUDA_LIBCUDA"
+    if library := library_in(Path.home() / ".cache" / "d4r-zluda-rr"):
+        return Zluda(library), "found in d4r's usual folder"
+    return None

@@ -1,0 +1,97 @@
+"""Sets of `D4R_ZLUDA_*` switches."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from pytest_d4r.errors import UsageError
+from pytest_d4r.support.digests import digest, file_digest
+from pytest_d4r.support.tables import Table, suggest
+
+PREFIX = "D4R_ZLUDA_"
+NATIVE_DIR, EXTRA_BC = f"{PREFIX}NATIVE_DIR", f"{PREFIX}EXTRA_BC"
+_INEXACT = ("IGNORE_DENORMAL", "WMMA_F32ACC", "FAST_MATH", "WAVE64")
+_KNOWN = (*_INEXACT, "WMMA", "WMMA_FP8", "WMMA_FP8_NATIVE", "WMMA_F16_REFERENCE", "WGP")
+_LOCATIONS = {PREFIX + name for name in ("CACHE_HOME", "LIBCUDA", "DIR", "EMIT")}
+_DIAGNOSTICS = {PREFIX + name for name in ("VERBOSE", "PROFILE", "DUMP_DIR", "DUMP_PTX_DIR")}
+_ACCURACY = ",".join(f"{PREFIX}{name}=0" for name in _INEXACT)
+_BUILT_IN = {"none": "", "accuracy": _ACCURACY}
+
+
+@dataclass(frozen=True)
+class Switches:
+    values: tuple[tuple[str, str], ...] = ()
+    name: str = ""
+    is_inherited: bool = False
+
+    def __str__(self) -> str:
+        return ",".join(f"{key}={value}" for key, value in self.values) or "none"
+
+    def get(self, key: str) -> str:
+        return dict(self.values).get(key, "")
+
+    def with_value(self, key: str, value: str) -> "Switches":
+        return Switches(tuple(sorted({**dict(self.values), key: value}.items())), self.name)
+
+    @property
+    def effective(self) -> list[str]:
+        """What can change a result, with files named by what they override."""
+        words = []
+        for key, value in self.values:
+            if key == NATIVE_DIR:
+                value = "+".join(sorted(path.stem for path in Path(value).glob("*.hsaco")))
+            if key not in _DIAGNOSTICS:
+                words.append(f"{key}={'linked' if key == EXTRA_BC and value else value}")
+        return words
+
+    @property
+    def cache_key(self) -> str:
+        # ZLUDA keys linked bitcode by its path alone, so an edited file would get old code.
+        linked = self.get(EXTRA_BC)
+        return digest(str(self), file_digest(Path(linked)) if linked else "")
+
+    def environment(self) -> dict[str, str]:
+        kept = {k: v for k, v in os.environ.items() if not k.startswith(PREFIX) or k in _LOCATIONS}
+        return kept | dict(self.values)
+
+
+def switch_sets(given: Sequence[str], root: Path) -> list[Switches]:
+    if not given:
+        inherited = (k for k in sorted(os.environ) if k.startswith(PREFIX) and k not in _LOCATIONS)
+        return [Switches(tuple((key, os.environ[key]) for key in inherited), is_inherited=True)]
+    named = _named_sets(root / "pyproject.toml")
+    sets = [parse_switches(text, named) for text in given]
+    return list({each.values: each for each in sets}.values())
+
+
+def parse_switches(text: str, named: Mapping[str, str], trail: tuple[str, ...] = ()) -> Switches:
+    values: dict[str, str] = {}
+    for part in filter(None, map(str.strip, text.split(","))):
+        # The bridge applies this one, and ZLUDA would ignore it.
+        key, equals, value = part.replace("D4R_PREFER_ACCURACY=1", "accuracy").partition("=")
+        if not equals:
+            if key not in named or key in trail:
+                hint = "It includes itself." if key in trail else suggest(key, named)
+                raise UsageError(f"the switch {key!r} is not K=V or a usable named set. {hint}")
+            values |= parse_switches(named[key], named, (*trail, key)).values
+        elif key in _KNOWN or not re.fullmatch(r"[A-Za-z_]\w*", key, re.ASCII):
+            raise UsageError(
+                f"{key!r} is not a switch. Write its whole name, as in {PREFIX}WMMA=1."
+            )
+        else:
+            values[key] = value
+    return Switches(tuple(sorted(values.items())), text.replace(PREFIX, "") or "none")
+
+
+def _named_sets(pyproject: Path) -> dict[str, str]:
+    named = dict(_BUILT_IN)
+    if pyproject.is_file():
+        sets = Table.read(pyproject).table("tool").table("d4r").table("switches")
+        for name in sets:
+            if isinstance(sets.value(name), dict):
+                named[name] = ",".join(f"{k}={v}" for k, v in sets.table(name).data.items())
+            else:
+                named[name] = ",".join(sets.texts(name))
+    return named
