@@ -1,0 +1,36 @@
+"""The `d4r` command. Each subcommand's module has `add_arguments` and `run`."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+from pytest_d4r import __version__
+from pytest_d4r.errors import D4rError, InputError, UsageError
+
+_COMMANDS = {
+    "inspect": "list a capture's launches and gaps, or a binary's modules and kernels",
+    "extract": "write a binary's PTX modules to a folder",
+}
+FAILED, WRONG_USE, INTERRUPTED = 1, 2, 130
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    parser = argparse.ArgumentParser("d4r", description="Tools beside `pytest --d4r-capture=DIR`.")
+    parser.add_argument("--version", action="version", version=f"pytest-d4r {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, summary in _COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        if words[:1] == [name]:  # only the chosen command pays for its imports
+            module = importlib.import_module(f"{__name__}.{name.replace('-', '_')}")
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
+    parsed = parser.parse_args(words)
+    try:
+        return int(parsed.run(parsed))
+    except D4rError as error:
+        print(f"d4r: {error}", file=sys.stderr)
+        return WRONG_USE if isinstance(error, UsageError | InputError) else FAILED
+    except (KeyboardInterrupt, BrokenPipeError):
+        return INTERRUPTED

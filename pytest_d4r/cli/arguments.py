@@ -1,0 +1,47 @@
+"""The settings as options of the `d4r` command, without the `d4r-` prefix."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+from pytest_d4r.settings import OPTIONS, Settings, anchor
+from pytest_d4r.support.files import user_path
+
+DEVICE = ("device", "zluda", "rocm", "switches", "timeout", "compile_timeout")
+INPUTS = ("kernel", "frame", "modules", "ptx", "facts", "tex", "zero_stand_ins", "ignore")
+BUILDS = ("compiler", "arch", "ptx_version", "cache_dir", "show_commands")
+
+
+def add_settings(parser: argparse.ArgumentParser, *names: str) -> None:
+    for option in (OPTIONS[name] for name in names):
+        # Error messages name pytest's spelling, so that one works here too.
+        flags = f"--{option.dashed}", f"--d4r-{option.dashed}"
+        shared: dict[str, Any] = {"dest": f"d4r_{option.name}", "help": option.help}
+        if option.kind == "flag":
+            parser.add_argument(*flags, action="store_true", default=None, **shared)
+        else:
+            action = "append" if option.repeats else "store"
+            parser.add_argument(*flags, action=action, metavar=option.metavar, **shared)
+
+
+def settings_of(parsed: argparse.Namespace) -> Settings:
+    here = Path.cwd()
+    root = next(
+        (each for each in (here, *here.parents) if (each / "pyproject.toml").is_file()), here
+    )
+    given = {name: getattr(parsed, f"d4r_{name}", None) for name in OPTIONS}
+    plain = {n: anchor(OPTIONS[n], value, here) for n, value in given.items() if value is not None}
+    return Settings.from_plain(root, plain)
+
+
+def path(text: str) -> Path:
+    return user_path(text, Path.cwd())
+
+
+def add_json_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def print_json(document: dict[str, Any]) -> None:
+    print(json.dumps({"version": 1, **document}, indent=1, default=str))

@@ -1,0 +1,25 @@
+"""`d4r extract BINARY OUTDIR`."""
+
+import argparse
+
+from pytest_d4r.binaries.modules import read_binary
+from pytest_d4r.cli import FAILED
+from pytest_d4r.cli.arguments import path
+from pytest_d4r.support.files import write_atomic
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("binary", type=path, help="a DLL, shared object or fatbin")
+    parser.add_argument("outdir", type=path)
+
+
+def run(parsed: argparse.Namespace) -> int:
+    binary = read_binary(parsed.binary)
+    for build in binary.builds:
+        write_atomic(parsed.outdir / build.file_name, build.module.image)
+    kernels = sum(len(build.kernels) for build in binary.builds)
+    print(f"{binary.fatbins} fatbins, {len(binary.builds)} PTX modules, {kernels} kernels")
+    if not binary.builds:
+        print(f"{parsed.binary} holds no PTX, so nothing was written")
+        return FAILED
+    return 0

@@ -1,0 +1,54 @@
+"""The pytest entry point. Every pytest run imports it, so heavy imports wait until they are needed."""
+
+import pytest
+
+from pytest_d4r.plugin import options
+from pytest_d4r.plugin.fixtures import (
+    FIXTURE_NAMES,
+    d4r_device,
+    d4r_launch,
+    d4r_module,
+    d4r_native_textures,
+    d4r_precompiled,
+    d4r_replay,
+    d4r_tolerance,
+    d4r_zluda,
+)
+
+__all__ = [
+    "d4r_device",
+    "d4r_launch",
+    "d4r_module",
+    "d4r_native_textures",
+    "d4r_precompiled",
+    "d4r_replay",
+    "d4r_tolerance",
+    "d4r_zluda",
+]
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    options.register(parser)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(args: list[str]) -> None:
+    options.refuse_spaced_paths(args)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers", "d4r(kernel): only the launches of kernels that match a pattern"
+    )
+    if options.is_asked(config) or options.is_configured(config):
+        from pytest_d4r.plugin.run import activate
+
+        activate(config)
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    if not FIXTURE_NAMES.isdisjoint(metafunc.fixturenames):
+        from pytest_d4r.plugin.run import activate
+
+        activate(metafunc.config).parametrize(metafunc)

@@ -1,0 +1,233 @@
+"""A pytest run that uses us: its rig, and the hooks around collection and each item."""
+
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+from fnmatch import fnmatchcase
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from pytest_d4r.errors import D4rError, UsageError
+from pytest_d4r.plugin import options
+from pytest_d4r.settings import Settings
+
+if TYPE_CHECKING:
+    from pytest_d4r.plugin.item_state import ItemState
+    from pytest_d4r.replay.devices import OpenDevice
+    from pytest_d4r.replay.preparation import Preparation
+    from pytest_d4r.replay.rig import Rig
+    from pytest_d4r.zluda.discovery import Zluda
+    from pytest_d4r.zluda.precompile import ModuleOutcome
+    from pytest_d4r.zluda.switches import Switches
+
+_RUN = pytest.StashKey["Run"]()
+_BUILT_IN_ID = "d4r"
+
+
+def activate(config: pytest.Config) -> "Run":
+    if _RUN not in config.stash:
+        from pytest_d4r.plugin.items import ItemHooks
+        from pytest_d4r.plugin.summary import Summary
+
+        with usage_errors():
+            run = config.stash[_RUN] = Run(config)
+        for plugin in (run, ItemHooks(run), *([] if run.is_worker else [Summary(run)])):
+            config.pluginmanager.register(plugin)
+    return config.stash[_RUN]
+
+
+@contextmanager
+def usage_errors() -> Iterator[None]:
+    try:
+        yield
+    except D4rError as error:
+        raise pytest.UsageError(str(error)) from None
+
+
+class Run:
+    def __init__(self, config: pytest.Config) -> None:
+        self.config = config
+        self.is_worker = hasattr(config, "workerinput")
+        self.is_asked = options.is_asked(config)
+        self.header: list[str] = []
+        self.sent: dict[str, Any] = getattr(config, "workerinput", {}).get("d4r", {})
+        self.plain = self.sent.get("settings") or self._own_settings()
+        self.settings = Settings.from_plain(
+            Path(self.sent.get("root", config.rootpath)), self.plain
+        )
+        self.is_standalone = (
+            options.names_sources(config) and config.args_source != pytest.Config.ArgsSource.ARGS
+        )
+        self.is_standalone = self.sent.get("standalone", self.is_standalone)
+        self._needed: list[pytest.Item] = []
+        if self.is_standalone:
+            config.args = []
+        if self.settings.against and config.getoption("update_snapshots", False):
+            raise UsageError("--d4r-against uses no snapshots, so it cannot update them")
+
+    def _own_settings(self) -> dict[str, Any]:
+        plain = options.plain_settings(self.config)
+        tests = [
+            self.config.invocation_params.dir / arg.partition("::")[0] for arg in self.config.args
+        ]
+        if self.config.args_source == pytest.Config.ArgsSource.ARGS or not options.names_sources(
+            self.config
+        ):
+            beside = [(test if test.is_dir() else test.parent) / "d4r.toml" for test in tests]
+            plain["facts"] = [*map(str, filter(Path.is_file, beside)), *plain.get("facts", [])]
+        return plain
+
+    @property
+    def only_collects(self) -> bool:
+        modes = ("collectonly", "setupplan", "showfixtures", "show_fixtures_per_test")
+        return any(self.config.getoption(mode, False) for mode in modes)
+
+    @cached_property
+    def rig(self) -> "Rig":
+        from pytest_d4r.replay.rig import Rig
+        from pytest_d4r.replay.snapshots import Snapshots
+
+        worker = getattr(self.config, "workerinput", {}).get("workerid", "").removeprefix("gw")
+        rig = Rig(self.settings, int(worker) if worker.isdigit() else None)
+        if "snapshots" in self.sent:
+            rig.snapshots = Snapshots(Path(self.sent["snapshot_folder"]), self.sent["snapshots"])
+        return rig
+
+    @cached_property
+    def preparation(self) -> "Preparation":
+        from pytest_d4r.replay.preparation import Preparation
+
+        run_id = getattr(self.config, "workerinput", {}).get("testrunuid", "")
+        return Preparation(self.rig, run_id)
+
+    def zluda(self) -> "Zluda":
+        with _failing():
+            return self.preparation.zluda()
+
+    def native_folder(self) -> Path:
+        with _failing():
+            return self.preparation.native_folder()
+
+    def device(self, switches: "Switches | None") -> "OpenDevice":
+        """A device that cannot open ends the run: nothing may stand in for it."""
+        try:
+            return self.preparation.device(switches)
+        except D4rError as error:
+            if not self.is_worker:
+                raise pytest.UsageError(str(error)) from None
+            self.config.workeroutput["d4r_usage_error"] = str(error)  # type: ignore[attr-defined]
+            pytest.exit(str(error), pytest.ExitCode.USAGE_ERROR)
+
+    def precompiled(self, device: "OpenDevice") -> "list[ModuleOutcome]":
+        with _failing():
+            return self.preparation.precompiled(device, filter(None, map(case_of, self._needed)))
+
+    def state(self, item: pytest.Item) -> "ItemState":
+        from pytest_d4r.plugin.item_state import STATE
+
+        if STATE not in item.stash:
+            pytest.fail("d4r_launch must be a parameter of the test or its fixtures", pytrace=False)
+        return item.stash[STATE]
+
+    def parametrize(self, metafunc: pytest.Metafunc) -> None:
+        try:
+            self._parametrize(metafunc)
+        except D4rError as error:
+            raise pytest.Collector.CollectError(str(error)) from None
+
+    def _parametrize(self, metafunc: pytest.Metafunc) -> None:
+        if "d4r_launch" in metafunc.fixturenames:
+            everything = cases = self.rig.selection.cases
+            for mark in metafunc.definition.iter_markers("d4r"):
+                if mark.args or set(mark.kwargs) != {"kernel"}:
+                    raise UsageError('write the d4r mark as @pytest.mark.d4r(kernel="*pattern*")')
+                cases = [case for case in cases if fnmatchcase(case.kernel, mark.kwargs["kernel"])]
+            settings = self.settings
+            if not cases and not (settings.kernel or settings.frame or settings.shard):
+                from pytest_d4r.support.tables import listing
+
+                kernels = listing(dict.fromkeys(case.kernel for case in everything))
+                raise UsageError(
+                    f"the d4r mark of {metafunc.definition.name} matches none of: {kernels}"
+                )
+            metafunc.parametrize(
+                "d4r_launch", cases, indirect=True, ids=[case.id for case in cases]
+            )
+        if "d4r_device" in metafunc.fixturenames and len(sets := self.rig.switch_sets) > 1:
+            ids = [each.name for each in sets]
+            metafunc.parametrize("d4r_device", sets, indirect=True, ids=ids, scope="session")
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionstart(self) -> None:
+        """Finds usage errors before any item runs, and before any worker starts."""
+        remote = any(
+            not spec.startswith("popen") for spec in self.config.getoption("tx", None) or []
+        )
+        if self.is_worker or remote or not self.is_asked:
+            return
+        with usage_errors():
+            if self.settings.capture or self.settings.recipe:
+                self.header += self.rig.selection.remarks
+            if not self.only_collects:
+                for switches in self.rig.switch_sets:
+                    self.header += self._describe(self.preparation.device(switches))
+        if self.config.getoption("tx", None):
+            self.rig.close()  # the workers open their own
+
+    def _describe(self, device: "OpenDevice") -> list[str]:
+        # So that no worker makes another choice.
+        self.plain["device"] = device.name
+        baseline = self.rig.baseline(device)
+        return device.describe() + [
+            f"baseline {line}" for line in (baseline.describe() if baseline else [])
+        ]
+
+    def pytest_report_header(self) -> list[str]:
+        return [f"d4r {line}" for line in dict.fromkeys(self.header)]
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        with usage_errors():
+            snapshots = self.rig.snapshots
+        node.workerinput["d4r"] = {
+            "settings": self.plain,
+            "root": str(self.settings.root),
+            "standalone": self.is_standalone,
+            "snapshot_folder": str(snapshots.folder),
+            "snapshots": snapshots.texts,
+        }
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_make_collect_report(
+        self, collector: pytest.Collector
+    ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+        report = yield
+        if self.is_standalone and isinstance(collector, pytest.Session):
+            path = Path(__file__).with_name("builtin_suite.py")
+            report.result.append(
+                pytest.Module.from_parent(collector, path=path, nodeid=_BUILT_IN_ID)
+            )
+        return report
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        self._needed = session.items
+
+    def pytest_unconfigure(self) -> None:
+        if "rig" in vars(self):
+            self.rig.close()
+
+
+def case_of(item: pytest.Item) -> Any:
+    """The item's case, if it has one."""
+    case = getattr(getattr(item, "callspec", None), "params", {}).get("d4r_launch")
+    return case if hasattr(case, "frame") else None
+
+
+@contextmanager
+def _failing() -> Iterator[None]:
+    try:
+        yield
+    except D4rError as error:
+        raise pytest.fail.Exception(str(error), pytrace=False) from None

@@ -1,0 +1,153 @@
+"""A case is a launch that has not been read yet. Collecting makes cases; running loads them."""
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TypeVar
+
+from pytest_d4r.binaries.index import ModuleIndex, find_module
+from pytest_d4r.binaries.modules import read_ptx
+from pytest_d4r.capture.annotate import annotate
+from pytest_d4r.capture.dumps import image_shape
+from pytest_d4r.capture.facts import (
+    BUILT_IN,
+    FACTS_NAME,
+    Facts,
+    Ignore,
+    LaunchFacts,
+    facts_for,
+    parse_facts,
+)
+from pytest_d4r.capture.folder import Capture, Entry
+from pytest_d4r.capture.reader import RGBA32F, LaunchReader, Supplies
+from pytest_d4r.capture.store import FolderStore
+from pytest_d4r.devices.protocol import Device
+from pytest_d4r.errors import InputError, UnprovenError, UsageError
+from pytest_d4r.launch import Blob, ImageShape, Launch, Module
+from pytest_d4r.ptx.parser import entry_names
+from pytest_d4r.settings import Settings
+from pytest_d4r.support import limits
+from pytest_d4r.support.files import safe_name, user_path
+from pytest_d4r.support.tables import Table
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Case:
+    group: str  # the capture's or recipe's name
+    option: str  # capture or recipe
+    source: Path
+    sequence: int
+    kernel: str
+    frame: int
+    label: str
+    module: Callable[[Device], Module]
+    load: Callable[[Device], Launch]
+    folder: str = ""  # the launch's own folder name
+
+    @property
+    def id(self) -> str:
+        return f"{self.group}-{self.sequence:06}-{safe_name(self.label or self.kernel, 400)}"
+
+    def __repr__(self) -> str:
+        return self.id
+
+
+class Inputs:
+    """What the settings add to every launch. Checked before any item runs."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        limits.check(settings.pad, limits.ALLOCATION_BYTES, "--d4r-pad")
+        for path in settings.modules + settings.dll:
+            if not path.exists():
+                raise UsageError(f"{path}, named as a source of modules, does not exist")
+        beside = [path for path in [settings.root / FACTS_NAME] if path.is_file()]
+        files = {path: parse_facts(Table.read(path)) for path in [*beside, *settings.facts]}
+        self._facts = list(files.values())
+        self._ignores = LaunchFacts(ignores=tuple(map(_ignore, settings.ignore)))
+        self.supplies = Supplies(dict(map(_texture, settings.tex)), settings.zero_stand_ins)
+        self.forced = read_ptx(settings.ptx) if settings.ptx else None
+        self.forced_kernels = entry_names(self.forced.ptx) if self.forced else []
+        self._given = ModuleIndex.of_paths(settings.modules + settings.dll)
+        self._stated = ModuleIndex.of_paths(
+            user_path(name, path.parent) for path, facts in files.items() for name in facts.modules
+        )
+
+    def facts(self, kernel: str, sequence: int, own: Facts | None = None) -> LaunchFacts:
+        return facts_for(kernel, sequence, [BUILT_IN, own or Facts(), *self._facts]) | self._ignores
+
+    def finish(self, launch: Launch, facts: LaunchFacts) -> Launch:
+        return annotate(replace(launch, pad=self.settings.pad), facts)
+
+    @cached_property
+    def _corpora(self) -> list[ModuleIndex]:
+        corpus = Path.home() / ".cache" / "d4r-rr-corpus"
+        return [ModuleIndex.of_paths([path]) for path in (corpus, Path(f"{corpus}-f"))]
+
+    def module(self, capture: Capture, entry: Entry) -> Module:
+        kernel = entry.kernel
+        if self.forced and kernel in self.forced_kernels:
+            return self.forced
+        own = capture.modules
+        if name := facts_for(kernel, entry.sequence, [capture.facts]).module:
+            own = capture.module_file(name)
+        corpus = self._corpora[kernel.startswith("rr2_")]
+        return find_module(kernel, (self._given, own, self._stated, corpus))
+
+    def read(self, capture: Capture, entry: Entry) -> LaunchReader:
+        facts = self.facts(entry.kernel, entry.sequence, capture.facts)
+        return LaunchReader(capture, entry, facts, self.supplies)
+
+    def load(self, capture: Capture, entry: Entry, *, needs_expected: bool = True) -> Launch:
+        reader = self.read(capture, entry)
+        if gaps := reader.missing_inputs + (reader.missing_outputs if needs_expected else []):
+            raise UnprovenError("\n".join(gaps))
+        entry = replace(entry, kernel=reader.launch.kernel)
+        launch = replace(reader.launch, module=self.module(capture, entry))
+        return self.finish(launch, self.facts(entry.kernel, entry.sequence, capture.facts))
+
+    def capture_cases(self, capture: Capture, entries: list[Entry]) -> Iterator[Case]:
+        group = safe_name(capture.root.name)
+        for entry in entries:
+            stated = capture.facts.launches.get(entry.sequence)
+            yield Case(
+                group,
+                "capture",
+                capture.root,
+                entry.sequence,
+                entry.kernel,
+                entry.frame,
+                stated.label if stated else "",
+                partial(_for_any_device, self.module, capture, entry),
+                partial(_for_any_device, self.load, capture, entry),
+                entry.folder.rpartition("/")[2],
+            )
+
+
+def _for_any_device(
+    read: Callable[[Capture, Entry], T], capture: Capture, entry: Entry, _: Device
+) -> T:
+    return read(capture, entry)
+
+
+def _ignore(text: str) -> Ignore:
+    if ignore := Ignore.parse(text):
+        return ignore
+    raise UsageError(f"--d4r-ignore takes OFFSET or OFFSET:CHANNEL, as in 112:3, not {text!r}")
+
+
+def _texture(text: str) -> tuple[int, tuple[ImageShape, Blob]]:
+    if not (match := re.fullmatch(r"([0-9]{1,9})=(.+):([0-9]{1,9}):([0-9]{1,9})", text)):
+        raise UsageError(f"--d4r-tex takes OFFSET=FILE:W:H, not {text!r}")
+    shape = image_shape(int(match[3]), int(match[4]), 4, RGBA32F.code, "--d4r-tex")
+    folder, name = os.path.split(match[2])
+    blob = FolderStore(Path(folder)).blob(name)
+    if not blob or blob.size != shape.size:
+        found = f"has {blob.size} bytes" if blob else "does not exist"
+        raise InputError(f"--d4r-tex: {match[2]} {found}, and {shape} takes {shape.size} bytes")
+    return int(match[1]), (shape, blob)

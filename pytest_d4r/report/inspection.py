@@ -1,0 +1,59 @@
+"""What `d4r inspect` found, for a terminal."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from pytest_d4r.report.text import printable
+
+
+def inspection_text(found: dict[str, Any]) -> str:
+    if "captures" in found:
+        lines = [line for capture in found["captures"] for line in _capture(capture)]
+    elif "code_object" in found:
+        lines = [f"AMDGPU code object for {found['code_object']['target']}"]
+        for kernel in found["code_object"]["kernels"]:
+            lines.append(
+                "  {name}: shader mode {shader_mode}, wave size {wave_size}, {vgprs} VGPRs, {sgprs} "
+                "SGPRs, spills {vgpr_spills} VGPR and {sgpr_spills} SGPR".format(**kernel)
+            )
+    else:
+        lines = list(_binary(found))
+    return printable("\n".join(lines))
+
+
+def _binary(found: dict[str, Any]) -> Iterator[str]:
+    for module in found["modules"]:
+        yield "{name}: PTX {ptx_version}, {target}".format(**module)
+        for kernel in module["kernels"]:
+            yield f"  {kernel['name']}"
+            yield from (
+                f"    not on the cpu device: {problem}" for problem in kernel["unsupported"]
+            )
+    kernels = sum(len(module["kernels"]) for module in found["modules"])
+    yield (
+        f"{found['fatbins']} fatbins ({len(found['fatbins_without_ptx'])} without PTX), "
+        f"{len(found['modules'])} PTX modules, {kernels} kernels"
+    )
+
+
+def _capture(capture: dict[str, Any]) -> Iterator[str]:
+    yield f"{capture['path']}: {len(capture['launches'])} launches, {capture['layout']} layout"
+    yield from (f"  {key}: {value}" for key, value in capture["provenance"].items() if value)
+    for launch in capture["launches"]:
+        yield "{sequence:6} {kernel}, frame {frame}".format(**launch)
+        yield from (f"{'':8}{line}" for line in _launch(launch))
+    yield from (f"gap: {gap}" for gap in capture["gaps"])
+
+
+def _launch(launch: dict[str, Any]) -> Iterator[str]:
+    if "grid" in launch:
+        yield "grid {grid}, block {block}, {shared_bytes} bytes of dynamic shared memory".format(
+            **launch
+        )
+        for allocation in launch["allocations"]:
+            yield "allocation {index}: {bytes:,} bytes, pointers at {pointers}".format(**allocation)
+        for kind in ("texture", "surface"):
+            for image in launch[f"{kind}s"]:
+                yield f"{kind} {', '.join(map(str, image['offsets']))}: {image['shape']}"
+        yield from (f"note: {note}" for note in launch["notes"])
+    yield from (f"gap: {gap}" for gap in launch["gaps"])
