@@ -1,0 +1,1 @@
+"""Compilers, the native texture build, and the cache that both go through."""

@@ -1,0 +1,60 @@
+"""What nvcc and NVRTC have in common."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from pytest_d4r.build.tools import Runner
+from pytest_d4r.errors import BuildError
+
+OLDEST_CUDA = (12, 3)
+
+
+@dataclass(frozen=True)
+class Source:
+    path: Path
+    defines: tuple[tuple[str, str], ...] = ()
+    includes: tuple[Path, ...] = ()
+    flags: tuple[str, ...] = ()
+    standard: str = "c++20"
+    arch: str = "sm_89"
+
+    @property
+    def folders(self) -> tuple[Path, ...]:
+        return (self.path.parent, *self.includes)
+
+    @property
+    def options(self) -> list[str]:
+        return [
+            f"-std={self.standard}",
+            *(f"-I{folder}" for folder in self.folders),
+            *(f"-D{name}={value}" for name, value in self.defines),
+            *self.flags,
+        ]
+
+
+@dataclass(frozen=True)
+class Compiled:
+    ptx: str
+    compiler: str  # its name and version
+    headers: tuple[Path, ...] = ()
+
+
+class Compiler(Protocol):
+    @property
+    def identity(self) -> str:
+        """For cache keys, so it must not start the compiler."""
+
+    def to_ptx(self, source: Source, runner: Runner) -> Compiled: ...
+
+    def to_cubin(self, ptx: str, source: Source, arch: str, runner: Runner) -> bytes: ...
+
+
+def check_version(name: str, version: tuple[int, ...]) -> str:
+    spelled = ".".join(map(str, version))
+    if version[:2] < OLDEST_CUDA:
+        raise BuildError(
+            f"{name} is from CUDA {spelled}, and {OLDEST_CUDA[0]}.{OLDEST_CUDA[1]} or newer is "
+            "needed. Name another with --d4r-compiler, or install pytest-d4r[nvrtc]."
+        )
+    return spelled

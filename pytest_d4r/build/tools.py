@@ -1,0 +1,74 @@
+"""Running a build tool."""
+
+import shlex
+import subprocess
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from pytest_d4r.errors import BuildError
+from pytest_d4r.support.files import reason
+from pytest_d4r.support.processes import kill_tree
+
+_TAIL_LINES = 40
+
+
+@dataclass(frozen=True)
+class Runner:
+    timeout: float = 0
+    show_commands: bool = False
+
+    def run(
+        self,
+        step: str,
+        command: Sequence[str | Path],
+        environment: Mapping[str, str] | None = None,
+        folder: Path | None = None,
+    ) -> str:
+        """The tool's stdout and stderr."""
+        words, started = [str(word) for word in command], time.perf_counter()
+        try:
+            process = subprocess.Popen(
+                words,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                env=environment,
+                cwd=folder,
+            )
+        except OSError as error:
+            raise BuildError(f"{step}: cannot run {words[0]}: {reason(error)}") from None
+        with process:
+            try:
+                log = process.communicate(timeout=self.timeout or None)[0].decode(errors="replace")
+            except subprocess.TimeoutExpired:
+                raise BuildError(
+                    f"{step} did not end within {self.timeout:g} s (--d4r-compile-timeout)"
+                ) from None
+            finally:
+                kill_tree(process)
+        self.show(words, started, log)
+        if process.returncode:
+            raise BuildError(
+                f"{step} failed with exit status {process.returncode}:\n{tail(log)}\n"
+                f"command: {shlex.join(words)}"
+            )
+        return log
+
+    def show(self, words: Sequence[str], started: float, log: str) -> None:
+        if self.show_commands:
+            usage = [line for line in log.splitlines() if "registers" in line or "entry f" in line]
+            seconds = time.perf_counter() - started
+            print(f"d4r: {seconds:.2f} s: {shlex.join(words)}", *usage, sep="\n  ", file=sys.stderr)
+
+
+def tail(log: str) -> str:
+    return "\n".join(log.strip().splitlines()[-_TAIL_LINES:])
+
+
+def identity(tool: Path) -> str:
+    """Tells one build of a tool from another without running or reading it."""
+    real = tool.resolve()
+    return f"{real} {real.stat().st_size} {real.stat().st_mtime_ns}" if real.exists() else ""
