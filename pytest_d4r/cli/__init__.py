@@ -11,6 +11,14 @@ from pytest_d4r.errors import D4rError, InputError, UsageError
 _COMMANDS = {
     "inspect": "list a capture's launches and gaps, or a binary's modules and kernels",
     "extract": "write a binary's PTX modules to a folder",
+    "record": "run a recipe or a capture on a device, and keep the outputs as a capture",
+    "cache": "show or prune the cache of builds",
+    "zluda": "install, list or remove ZLUDA builds",
+    "precompile": "fill ZLUDA's cache with every module of a binary",
+    "doctor": "check the drivers, GPUs, libraries and compilers of this machine",
+    "texture": "build native texture objects, and validate them by replay",
+    "known-failures": "write the list of known failures from a run's JSON report",
+    "bisect": "find the commit, patch, switch, launch or instruction behind a failure",
 }
 FAILED, WRONG_USE, INTERRUPTED = 1, 2, 130
 

@@ -9,7 +9,8 @@ from pytest_d4r.settings import OPTIONS, Settings, anchor
 from pytest_d4r.support.files import user_path
 
 DEVICE = ("device", "zluda", "rocm", "switches", "timeout", "compile_timeout")
-INPUTS = ("kernel", "frame", "modules", "ptx", "facts", "tex", "zero_stand_ins", "ignore")
+SUPPLIES = ("modules", "ptx", "facts", "tex", "zero_stand_ins", "ignore", "pad")
+SELECTION = ("capture", "recipe", "kernel", "frame")
 BUILDS = ("compiler", "arch", "ptx_version", "cache_dir", "show_commands")
 
 

@@ -90,7 +90,7 @@ def _changes(launch: Launch) -> Iterator[bool]:
         if surface.expected and not surface.is_ignored:
             expected = _kept(surface, surface.expected.array)
             before = _kept(surface, surface.before.array) if surface.before else 0
-            yield bool(expected[0].any() and not surface.before or (expected != before).any())
+            yield bool((expected[0].any() and not surface.before) or (expected != before).any())
     for allocation in sorted(launch.allocations, key=lambda each: each.size):
         for span in spans(allocation):
             if allocation.expected and not span.ignored:

@@ -40,6 +40,11 @@ class Rig:
             self._devices[key] = open_device(settings, key[1], self.worker)
         return self._devices[key]
 
+    def only_device(self) -> OpenDevice:
+        if len(self.switch_sets) > 1:
+            raise UsageError("this command takes one switch set")
+        return self.device()
+
     def baseline(self, candidate: OpenDevice) -> OpenDevice | None:
         if not (side := self.settings.against):
             return None

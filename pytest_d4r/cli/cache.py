@@ -1,0 +1,30 @@
+"""`d4r cache [prune | clear]`."""
+
+import argparse
+import math
+
+from pytest_d4r.build.cache import prune, stored
+from pytest_d4r.cli.arguments import add_settings, settings_of
+from pytest_d4r.support.files import cache_root
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("action", nargs="?", choices=("show", "prune", "clear"), default="show")
+    parser.add_argument("--days", type=float, default=30, help="prune what is unused for this long")
+    parser.add_argument("--max-mb", type=float, default=math.inf, help="prune down to this size")
+    add_settings(parser, "cache_dir")
+
+
+def run(parsed: argparse.Namespace) -> int:
+    folder = settings_of(parsed).cache_dir
+    if parsed.action != "show":
+        removed = prune(
+            folder, parsed.days, -1 if parsed.action == "clear" else parsed.max_mb * 1e6
+        )
+        print(f"removed {len(removed)} entries, {sum(each.size for each in removed) / 1e6:.1f} MB")
+    entries = list(stored(folder))
+    print(f"{cache_root(folder)}: {len(entries)} entries")
+    for kind in dict.fromkeys(each.kind for each in entries):
+        sizes = [each.size for each in entries if each.kind == kind]
+        print(f"  {kind}: {len(sizes)}, {sum(sizes) / 1e6:.1f} MB")
+    return 0

@@ -1,0 +1,1 @@
+"""Reads recipes and turns them into launches."""

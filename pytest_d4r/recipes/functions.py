@@ -1,0 +1,93 @@
+"""The Python functions that a recipe names, as "file.py:function"."""
+
+import inspect
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from pytest_d4r.errors import InputError
+from pytest_d4r.support.digests import digest
+from pytest_d4r.support.files import read_text, user_path
+from pytest_d4r.support.tables import Table, suggest
+
+
+@dataclass(frozen=True)
+class Function:
+    """Its file is run on the first call, so collecting runs no fill or reference."""
+
+    where: Table
+    key: str
+    path: Path
+    name: str
+
+    @classmethod
+    def named(cls, table: Table, key: str) -> "Function":
+        file, _, name = table.text(key).rpartition(":")
+        if not file.endswith(".py"):
+            raise table.error(key, 'must name a function, as in "checks.py:reference"')
+        return cls(table, key, existing_file(table, key, file), name)
+
+    def error(self, problem: str) -> InputError:
+        return self.where.error(self.key, f"{self.path.name}:{self.name} {problem}")
+
+    def __call__(self, *arguments: Any) -> Any:
+        function = self._resolve()
+        with self._blamed():
+            return function(*arguments)
+
+    def call_with(self, offered: Mapping[str, Any]) -> Any:
+        """Passes those of `offered` that the function's parameters name."""
+        function, chosen = self._resolve(), {}
+        for name, parameter in inspect.signature(function).parameters.items():
+            if parameter.kind == parameter.VAR_KEYWORD:
+                chosen |= dict(offered)
+            elif name in offered:
+                chosen[name] = offered[name]
+            elif parameter.default is parameter.empty:
+                raise self.error(f"takes {name!r}, which is not on offer. {suggest(name, offered)}")
+        with self._blamed():
+            result = function(**chosen)
+            return list(result) if inspect.isgenerator(result) else result
+
+    def _resolve(self) -> Callable[..., Any]:
+        text = read_text(self.path)
+        with self._blamed():
+            found = vars(_load(self.path, text))
+        functions = {name: value for name, value in found.items() if inspect.isfunction(value)}
+        if not callable(function := found.get(self.name)):
+            raise self.error(f"does not exist. {suggest(self.name, functions)}")
+        return function  # type: ignore[no-any-return]
+
+    @contextmanager
+    def _blamed(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            frames = traceback.extract_tb(error.__traceback__)
+            lines = [f" at line {f.lineno}" for f in frames if f.filename == str(self.path)]
+            raise self.error(f"raised {error!r}{''.join(lines[-1:])}") from None
+
+
+@cache
+def _load(path: Path, text: str) -> ModuleType:
+    """As a package over its folder, so that it can import its neighbours relatively."""
+    module = ModuleType(f"d4r_recipe_{digest(str(path), text)[:12]}")
+    module.__file__, module.__path__ = str(path), [str(path.parent)]
+    module.__package__ = module.__name__
+    sys.modules[module.__name__] = module
+    exec(compile(text, path, "exec"), vars(module))
+    return module
+
+
+def existing_file(table: Table, key: str, name: str) -> Path:
+    folder = Path(table.source).parent
+    if "\0" not in name and len(name) < 255 and (path := user_path(name, folder)).is_file():
+        return path
+    neighbours = [each.name for each in folder.iterdir() if each.is_file()]
+    raise table.error(key, f"there is no file {name!r}. {suggest(name, neighbours)}")

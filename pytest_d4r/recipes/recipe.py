@@ -1,0 +1,205 @@
+"""Reading a recipe into variants, each a module and a chain of steps."""
+
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pytest_d4r.build import passes
+from pytest_d4r.build.compiler import Source
+from pytest_d4r.capture.facts import FACTS_NAME, parse_tolerance
+from pytest_d4r.capture.folder import Capture
+from pytest_d4r.capture.manifest import check_shape
+from pytest_d4r.errors import UsageError
+from pytest_d4r.launch import Module, Tolerance
+from pytest_d4r.recipes.arguments import Argument, parse_arguments
+from pytest_d4r.recipes.functions import Function, existing_file
+from pytest_d4r.recipes.matrix import combinations, substitute
+from pytest_d4r.recipes.resources import Resource, parse_resources
+from pytest_d4r.support import limits
+from pytest_d4r.support.digests import file_digest
+from pytest_d4r.support.files import user_path
+from pytest_d4r.support.tables import Table, listing
+
+VERSION = 1
+_BUILD_KEYS = ("source", "defines", "includes", "flags", "standard", "arch", "passes", "cubin")
+_KEYS = (*_BUILD_KEYS, "buffers", "images", "launch", "frames", "expect")
+_LAUNCH_KEYS = ("kernel", "grid", "block", "shared", "args", "reference", "tolerance", "check")
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    where: Table
+    sequence: int
+    kernel: str
+    grid: tuple[int, int, int]
+    block: tuple[int, int, int]
+    shared_bytes: int
+    arguments: tuple[Argument, ...]
+    resources: Mapping[str, Resource]
+    values: Mapping[str, Any]  # the matrix's, and `frame`
+    reference: Function | None
+    tolerance: Tolerance | None
+    is_checked: bool
+    lanes: int
+
+
+@dataclass(frozen=True, eq=False)
+class Variant:
+    source: Source | Module
+    passes: tuple[passes.Pass, ...]
+    cubin: bool
+    steps: tuple[Step, ...]
+    expect: Path | None
+    name: str  # from a generator
+    suffix: str  # the matrix's values
+
+    def label(self, step: Step) -> str:
+        return (self.name or step.kernel) + self.suffix if self.name or self.suffix else ""
+
+
+def find_recipes(path: Path) -> list[Path]:
+    if path.is_file():
+        return [path]
+    if not path.is_dir():
+        nearest = next(parent for parent in path.parents if parent.is_dir())
+        raise UsageError(f"{path} does not exist. {nearest} holds: {_contents(nearest)}")
+    if found := sorted(_search(path)):
+        return found
+    raise UsageError(f"{path} holds no recipe (a .toml file). It holds: {_contents(path)}")
+
+
+def _contents(folder: Path) -> str:
+    return listing(sorted(os.listdir(folder)))
+
+
+def _search(top: Path) -> Iterator[Path]:
+    for folder, inner, names in os.walk(top):
+        inner[:] = [name for name in inner if not name.startswith(".")]
+        if Capture(Path(folder)).entries:  # a capture is data: nothing in it may run
+            inner.clear()
+            continue
+        for path in (Path(folder, name) for name in names if not name.startswith(".")):
+            is_candidate = path.suffix == ".toml" and path.name not in (
+                FACTS_NAME,
+                "pyproject.toml",
+            )
+            if is_candidate and "kind" not in Table.read(path):
+                yield path
+
+
+def read_recipe(path: Path) -> list[Variant]:
+    root = Table.read(path)
+    root.check_version(VERSION)
+    root.only("version", "matrix", "generate", *_KEYS)
+    variants: list[Variant] = []
+    for values in combinations(root.table("matrix")):
+        for body in _bodies(root, values):
+            first = variants[-1].steps[-1].sequence + 1 if variants else 1
+            limits.check(first, limits.MATRIX_ITEMS, f"{path}: the number of launches")
+            variants.append(_variant(body, values, first))
+    return variants
+
+
+def _bodies(root: Table, values: Mapping[str, Any]) -> Iterator[Table]:
+    if "generate" not in root:
+        yield root
+        return
+    generate = Function.named(root, "generate")
+    made = generate.call_with(values)
+    if not (made and isinstance(made, list) and all(isinstance(each, dict) for each in made)):
+        raise generate.error("must yield at least one dict of recipe keys")
+    for number, body in enumerate(made):
+        own = Table(body, root.source, f"generate[{body.get('name', number)}]")
+        yield Table({**root.data, **own.only(*_KEYS, "name", "ptx").data}, own.source, own.place)
+
+
+def _part(body: Table, keys: tuple[str, ...], values: Mapping[str, Any]) -> Table:
+    data = {key: body.data[key] for key in keys if key in body}
+    return substitute(Table(data, body.source, body.place), values)
+
+
+def _variant(body: Table, values: Mapping[str, Any], first: int) -> Variant:
+    steps: list[Step] = []
+    for frame in range(1, body.integer("frames", 1, least=1, most=10_000) + 1):
+        now = {**values, "frame": frame}
+        part = _part(body, ("buffers", "images", "launch"), now)
+        resources = parse_resources(part)
+        if not (launches := part.tables("launch")):
+            raise body.error("launch", "missing. Add a [[launch]].")
+        for table in launches:
+            steps.append(_step(table, first + len(steps), resources, now))
+    build, name = _part(body, (*_BUILD_KEYS, "expect"), values), body.text("name", "")
+    folder, named, axes = Path(body.source).parent, build.array("passes"), body.table("matrix")
+    return Variant(
+        Module(body.text("ptx"), f"{body.source}[{name}]") if "ptx" in body else _source(build),
+        tuple(_pass(named, key) for key in named),
+        build.flag("cubin"),
+        tuple(steps),
+        user_path(build.text("expect"), folder) if "expect" in build else None,
+        name,
+        "".join(f"+{key}={values[key]}" for key in values if isinstance(axes.value(key), list)),
+    )
+
+
+def _source(build: Table) -> Source:
+    path, defines = existing_file(build, "source", build.text("source")), build.table("defines")
+    if path.suffix not in (".cu", ".ptx"):
+        raise build.error("source", "must be a .cu or a .ptx file")
+    values = {k: int(v) if isinstance(v, bool) else v for k, v in defines.data.items()}
+    return Source(
+        path,
+        tuple((name, str(value)) for name, value in values.items()),
+        tuple(user_path(name, Path(build.source).parent) for name in build.texts("includes")),
+        build.texts("flags"),
+        build.text("standard", "c++20"),
+        build.text("arch", ""),
+    )
+
+
+def _pass(named: Table, key: str) -> passes.Pass:
+    if ":" not in named.text(key):
+        return named.choice(key, passes.BUILT_IN)
+    function = Function.named(named, key)
+
+    def rewrite(ptx: str) -> str:
+        if not isinstance(rewritten := function(ptx), str):
+            raise function.error("must return the PTX as a string")
+        return rewritten
+
+    # With its neighbours, which it may import.
+    files = map(file_digest, sorted(function.path.parent.glob("*.py")))
+    return passes.Pass(" ".join([function.path.name, function.name, *files]), rewrite)
+
+
+def _step(
+    table: Table, sequence: int, resources: Mapping[str, Resource], values: Mapping[str, Any]
+) -> Step:
+    table.only(*_LAUNCH_KEYS, "lanes")
+    grid, block, shared = _sides(table, "grid"), _sides(table, "block"), table.integer("shared", 0)
+    check_shape(grid, block, shared, f"{table.source}: {table.place}")
+    return Step(
+        table,
+        sequence,
+        table.text("kernel"),
+        grid,
+        block,
+        shared,
+        parse_arguments(table.array("args"), resources),
+        resources,
+        values,
+        Function.named(table, "reference") if "reference" in table else None,
+        parse_tolerance(table.table("tolerance")) if "tolerance" in table else None,
+        table.flag("check", True),
+        table.integer("lanes", 0),
+    )
+
+
+def _sides(table: Table, key: str) -> tuple[int, int, int]:
+    table.value(key)
+    items = table.array(key)
+    if not 1 <= len(items.data) <= 3:
+        raise table.error(key, "takes a number, or a list of up to three")
+    x, y, z = (items.integer(f"[{axis}]", 1, least=1) for axis in range(3))
+    return x, y, z

@@ -1,0 +1,97 @@
+"""Recipes as cases."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property, lru_cache, partial
+from pathlib import Path
+
+from pytest_d4r.build.jit import Built, Jit
+from pytest_d4r.capture.folder import Capture
+from pytest_d4r.compare.envelope import launch_digest
+from pytest_d4r.devices.protocol import Device, DeviceInfo
+from pytest_d4r.errors import UnprovenError
+from pytest_d4r.launch import Launch, Module
+from pytest_d4r.recipes.chain import Chain, Contents, contents_of, reference_answer
+from pytest_d4r.recipes.recipe import Step, Variant, find_recipes, read_recipe
+from pytest_d4r.replay.cases import Case, Inputs
+from pytest_d4r.support.files import safe_name
+
+
+class RecipeLaunches:
+    def __init__(self, path: Path, inputs: Inputs) -> None:
+        self.path, self._inputs = path, inputs
+        self.variants = read_recipe(path)
+        self._jit = Jit(inputs.settings)
+        self._captures: dict[Path, Capture] = {}
+        self._provenance: dict[int, tuple[tuple[str, str], ...]] = {}
+        self.built = lru_cache(maxsize=8)(self._build)
+
+    def _build(self, variant: Variant, device: DeviceInfo) -> Built:
+        if isinstance(variant.source, Module):
+            return Built(variant.source, "")
+        return self._jit.build(variant.source, variant.passes, device, cubin=variant.cubin)
+
+    def module(self, variant: Variant, step: Step, device: Device) -> Module:
+        forced = self._inputs.forced
+        if forced and step.kernel in self._inputs.forced_kernels:
+            return forced
+        return self.built(variant, device.info).module
+
+    def load(self, variant: Variant, step: Step, device: Device) -> Launch:
+        launch = _chain(self, variant, device).launch(step)
+        module, provenance = self.module(variant, step, device), self._provenance.get(step.sequence)
+        launch = replace(launch, module=module, provenance=provenance or ())
+        return self._inputs.finish(launch, self._inputs.facts(launch.kernel, launch.sequence))
+
+    def answer(self, variant: Variant, device: Device, step: Step, launch: Launch) -> Contents:
+        if step.reference:
+            return reference_answer(step, launch)
+        if not step.is_checked:
+            return contents_of(launch, device.run(launch))
+        if not variant.expect:
+            raise UnprovenError(
+                f"{self.path}: {step.where.place} has nothing to be compared with. Give it a "
+                '`reference`, or run `d4r record` and name its capture as `expect = "DIR"`.'
+            )
+        return self._recorded(variant.expect, launch)
+
+    def _recorded(self, folder: Path, launch: Launch) -> Contents:
+        capture = self._captures.setdefault(folder, Capture(folder))
+        entry = next((e for e in capture.entries if e.sequence == launch.sequence), None)
+        reader = entry and self._inputs.read(capture, entry)
+        digests = {
+            launch_digest(each, with_expected=False)
+            for each in (launch, reader.launch if reader else launch)
+        }
+        if not reader or reader.missing_outputs or len(digests) > 1:
+            raise UnprovenError(
+                f"{folder} does not hold launch {launch.sequence} ({launch.kernel}) of {self.path} "
+                f"with these inputs. Run `d4r record {self.path} {folder} --replace`."
+            )
+        self._provenance[launch.sequence] = reader.launch.provenance
+        ours, theirs = (each.allocations + each.surfaces for each in (launch, reader.launch))
+        return {a.name: b.expected.array for a, b in zip(ours, theirs, strict=True) if b.expected}
+
+    @cached_property
+    def cases(self) -> list[Case]:
+        cases, frames = [], Counter[str]()
+        for variant in self.variants:
+            for step in (step for step in variant.steps if step.is_checked):
+                frames[step.kernel] += 1
+                names = safe_name(self.path.stem), "recipe", self.path, step.sequence, step.kernel
+                reads = partial(self.module, variant, step), partial(self.load, variant, step)
+                cases.append(Case(*names, frames[step.kernel], variant.label(step), *reads))
+        return cases
+
+
+@lru_cache(maxsize=2)  # a chain holds its buffers
+def _chain(recipe: RecipeLaunches, variant: Variant, device: Device) -> Chain:
+    module = recipe.built(variant, device.info).module
+    return Chain(variant, module, partial(recipe.answer, variant, device))
+
+
+def recipe_cases(inputs: Inputs) -> Iterator[Case]:
+    for named in inputs.settings.recipe:
+        for path in find_recipes(named):
+            yield from RecipeLaunches(path, inputs).cases
