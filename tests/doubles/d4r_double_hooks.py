@@ -1,0 +1,162 @@
+"""The Python half of the two test doubles: a mock compiler with ZLUDA's cache, and launches.
+
+A comment in a module steers the compiler: `// double: abort`, `hang`, `refuse` or `drop`.
+"""
+
+import ctypes
+import os
+import re
+import sqlite3
+import sys
+import time
+import traceback
+from contextlib import suppress
+from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_size_t, c_uint, c_void_p
+from pathlib import Path
+
+import blake3
+import numpy as np
+
+# As ZLUDA makes it, with the table in which its migrations are recorded.
+_SCHEMA = """
+create table modules (
+    id integer not null primary key autoincrement, hash text not null,
+    compiler_version text not null, zluda_version text not null, device text not null,
+    backend_key text not null, binary blob not null, last_access bigint not null);
+create unique index modules_index
+    on modules (hash, compiler_version, zluda_version, device, backend_key);
+create table globals (key text primary key, value bigint not null) without rowid;
+insert into globals values ('total_size', 0);
+create trigger grown after insert on modules
+    begin update globals set value = value + length(new.binary); end;
+create trigger shrunk after delete on modules
+    begin update globals set value = value - length(old.binary); end;
+insert into __diesel_schema_migrations (version) values ('20250804203347');
+"""
+_KEY = "hash = ? and compiler_version = ? and zluda_version = ? and device = ? and backend_key = ?"
+_state = {"cache": None}
+
+
+def open_cache():
+    """Like ZLUDA: no busy time-out, and every error is dropped."""
+    folder = Path(os.environ["XDG_CACHE_HOME"], "zluda", "ComputeCache")
+    folder.mkdir(parents=True, exist_ok=True)
+    with suppress(sqlite3.Error):
+        cache = sqlite3.connect(folder / "zluda2.db", timeout=0, isolation_level=None)
+        cache.executescript(
+            "pragma journal_mode = wal; pragma synchronous = normal;"
+            "create table if not exists __diesel_schema_migrations (version text primary key)"
+        )
+        if not cache.execute("select * from __diesel_schema_migrations").fetchall():
+            cache.executescript(f"begin; {_SCHEMA} commit;")
+        _state["cache"] = cache
+
+
+def compile_module(image, fault):
+    switches = sorted(f"{k}={v}" for k, v in os.environ.items() if k.startswith("D4R_ZLUDA_"))
+    key = blake3.blake3(image).hexdigest(), "llvm", "one commit", "gfx1201", ",".join(switches)
+    cache, binary = _state["cache"], None
+    with suppress(sqlite3.Error, AttributeError, ValueError):
+        query = f"update modules set last_access = 1 where {_KEY} returning binary"
+        ((binary,),) = cache.execute(query, key).fetchall()
+    if binary is None:
+        if b"// double: refuse" in image:
+            print("test double: cannot compile this", file=sys.stderr, flush=True)
+            return None
+        binary = _compile(image, fault)
+        with suppress(sqlite3.Error, AttributeError):
+            cache.execute("insert into modules values (null, ?, ?, ?, ?, ?, ?, 0)", (*key, binary))
+    _state["binary"] = ctypes.create_string_buffer(binary)
+    return ctypes.addressof(_state["binary"])
+
+
+def _compile(image, fault):
+    if journal := os.environ.get("DOUBLE_JOURNAL"):
+        with open(journal, "a") as stream:
+            print(len(image), file=stream)
+    if b"// double: abort" in image:
+        print("test double: LLVM ERROR", file=sys.stderr, flush=True)
+        os.abort()
+    while b"// double: hang" in image:
+        time.sleep(1)
+    done = time.thread_time() + len(image) * float(os.environ.get("DOUBLE_SECONDS_PER_BYTE", 0))
+    while time.thread_time() < done:
+        sum(range(1000))
+    if b"// double: drop" in image:
+        image = re.sub(rb"\.entry\s+\w+", b".entry dropped", image, count=1)
+        image = re.sub(rb"//.*", b"", image)
+    # Switches named after the edit must all be set for it to apply.
+    edit, *needs = (fault or os.environb.get(b"DOUBLE_FAULT", b"")).split(b" if ")
+    if edit and all(os.environb.get(name) == b"1" for name in needs):
+        image = image.replace(*edit.split(b"=>"))
+    return image
+
+
+def _host(address, size):
+    return np.frombuffer((ctypes.c_ubyte * size).from_address(address), np.uint8)
+
+
+def run_kernel(*arguments):
+    from pytest_d4r.errors import D4rError
+
+    try:
+        _run_kernel(*arguments)
+    except D4rError as error:
+        print(f"test double: {error}", file=sys.stderr, flush=True)
+        return 700
+    except Exception:
+        traceback.print_exc()
+        return 999
+    return 0
+
+
+def _run_kernel(text, name, shape, parameters, objects, count):
+    from pytest_d4r import launch as model
+    from pytest_d4r.devices.cpu.device import CpuDevice
+    from pytest_d4r.ptx.parser import parse
+
+    if b"// double: crash" in text:
+        print("test double: about to crash", file=sys.stderr, flush=True)
+        ctypes.string_at(0)
+    module, args = model.Module(text.decode(), "the test double's module"), b""
+    for index, (offset, size) in enumerate(parse(module).entry(name.decode()).parameter_layout()):
+        args = args.ljust(offset, b"\0") + ctypes.string_at(parameters[index], size)
+    words = {at: int.from_bytes(args[at : at + 8], "little") for at in range(0, len(args) - 7, 8)}
+    allocations, pointers, textures, surfaces, written = [], [], [], [], {}
+    for kind, key, size, array, u, v, mode, flags in (objects[8 * n : 8 * n + 8] for n in range(count)):
+        offsets = tuple(at for at, word in words.items() if key <= word <= key + size)
+        if kind == 1:
+            pointers += [model.Pointer(at, key, words[at] - key) for at in offsets]
+            allocations.append(model.Allocation(key, key, model.Blob.of(_host(key, size))))
+        elif kind and offsets:
+            width, height, code, channels, _, _, data = (c_size_t * 7).from_address(array)
+            image = model.ImageShape(width, height, channels, model.FORMATS[code])
+            written[offsets[0]] = _host(data, image.size)
+            blob = model.Blob.of(written[offsets[0]])
+            if kind == 2:
+                textures.append(model.Texture(offsets, image, blob, model.Sampler((u, v), mode, flags)))
+            else:
+                surfaces.append(model.Surface(offsets, image, before=blob))
+    resources = map(tuple, (allocations, pointers, textures, surfaces))
+    sides = tuple(shape[:3]), tuple(shape[3:6]), shape[6]
+    outputs = CpuDevice().run(model.Launch(module, name.decode(), *sides, args, *resources))
+    for address, data in outputs.allocations.items():
+        _host(address, data.size)[:] = data
+    for offset, data in outputs.surfaces.items():
+        written[offset][:] = data
+    if allocations and os.environ.get("DOUBLE_FLAKY"):
+        _host(words[pointers[-1].offset], 4)[:] = np.array([os.getpid()], np.uint32).view(np.uint8)
+    time.sleep(0.05 * text.count(b"// slow"))
+
+
+_HOOKS = {
+    "open_cache": CFUNCTYPE(None)(open_cache),
+    "compile_module": CFUNCTYPE(c_void_p, c_char_p, c_char_p)(compile_module),
+    "run_kernel": CFUNCTYPE(
+        c_int, c_char_p, c_char_p, POINTER(c_uint), POINTER(c_void_p), POINTER(c_size_t), c_int
+    )(run_kernel),
+}
+
+
+def install(name, address):
+    c_void_p.from_address(address).value = ctypes.cast(_HOOKS[name], c_void_p).value
