@@ -1,0 +1,1 @@
+"""The reference device: PTX on NumPy, with many threads in lockstep."""

@@ -1,0 +1,60 @@
+"""The sixteen barriers of each block in a batch."""
+
+import numpy as np
+
+from pytest_d4r.devices.cpu.flow import Barrier
+from pytest_d4r.devices.cpu.lanes import WARP, Batch, Lanes
+from pytest_d4r.launch import Array
+
+_PER_BLOCK = 16
+
+
+class Barriers:
+    """Hardware counts warps. So a lane counts as its share of the live lanes of its warp."""
+
+    def __init__(self, batch: Batch, alive: Array) -> None:
+        self._batch, self._alive = batch, alive
+        self._waiting = np.zeros(batch.size, bool)
+        self._key = np.zeros(batch.size, np.int64)
+        self._needed = np.zeros(batch.size, np.int64)  # threads, or 0 for the whole block
+        self._vote = np.zeros(batch.size, bool)
+        self._passed = np.zeros(batch.blocks * _PER_BLOCK)  # by `bar.arrive`
+
+    def _shares(self, ids: Array) -> Array:
+        shares: Array = WARP / self._alive.reshape(-1, WARP).sum(axis=1)[ids // WARP]
+        return shares
+
+    def arrive(self, lanes: Lanes, barrier: Barrier) -> None:
+        number = barrier.number(lanes)
+        if (bad := number >= _PER_BLOCK).any():
+            raise lanes.fault(bad, f"there is no barrier {number.max()}")
+        key, ids = lanes.block * _PER_BLOCK + number, lanes.ids
+        if not barrier.waits:
+            np.add.at(self._passed, key, self._shares(ids))
+            return
+        self._waiting[ids], self._key[ids] = True, key
+        self._needed[ids] = barrier.threads(lanes) if barrier.threads else 0
+        if barrier.reduction:
+            self._vote[ids] = barrier.reduction[1](lanes)
+
+    def release(self) -> Array:
+        """Whether each lane may now go on."""
+        ids = np.flatnonzero(self._waiting)
+        key, count = self._key[ids], len(self._passed)
+        arrived = self._passed + np.bincount(key, self._shares(ids), count)
+        live_warps = self._alive.reshape(self._batch.blocks, -1, WARP).any(axis=2).sum(axis=1)
+        needed = np.where(self._needed[ids], self._needed[ids], live_warps[key // _PER_BLOCK] * WARP)
+        done = arrived[key] > needed - 0.5
+        self._passed[key[done]] = 0
+        self._waiting[ids[done]] = False
+        self._voters = np.bincount(key, minlength=count)
+        self._ayes = np.bincount(key[self._vote[ids]], minlength=count)
+        released = np.zeros(self._batch.size, bool)
+        released[ids[done]] = True
+        return released
+
+    def outcome(self, ids: Array, reduction: str) -> Array:
+        """Of `bar.red`, for lanes that the last `release` let go."""
+        ayes, voters = self._ayes[self._key[ids]], self._voters[self._key[ids]]
+        outcomes: dict[str, Array] = {"popc": ayes.astype(np.uint32), "and": ayes == voters, "or": ayes > 0}
+        return outcomes[reduction]

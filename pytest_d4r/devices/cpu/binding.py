@@ -1,0 +1,207 @@
+"""Ties a rule's operands to registers, constants and addresses."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from pytest_d4r.devices.cpu.lanes import SLOT_STEP, Lanes
+from pytest_d4r.devices.cpu.layout import Layout, frame_layout
+from pytest_d4r.devices.cpu.memory import Place
+from pytest_d4r.devices.cpu.rules import DTYPES, Unsupported, literal
+from pytest_d4r.devices.cpu.special import SPECIAL
+from pytest_d4r.ptx.parser import ParsedModule
+from pytest_d4r.ptx.syntax import (
+    TYPE_BYTES,
+    Address,
+    Function,
+    Name,
+    Number,
+    Operand,
+    Pair,
+    Scope,
+    Variable,
+    Vector,
+    spell,
+)
+
+Reader = Callable[[Lanes], Any]
+Writer = Callable[[Lanes, Any], None]
+_COMPONENTS = dict(zip("xyzwrgba", "01230123", strict=True))
+
+
+def _discard(lanes: Lanes, value: Any) -> None:
+    pass
+
+
+class Binder:
+    """For one function. `reads` and `writes` gather the slots that were bound, for the caller."""
+
+    def __init__(self, parsed: ParsedModule, function: Function, layout: Layout) -> None:
+        self._parsed, self.layout, self.function = parsed, layout, function
+        scopes = parsed.body(function).scopes
+        self.scope = scopes[0]
+        declared = [v for scope in scopes for v in (*scope.variables.values(), *scope.ranges.values())]
+        self.frame, self.frame_size = frame_layout(
+            v for v in declared if v.space in ("local", "param") and v not in layout.offsets
+        )
+        self.has_vectors = any(v.space == "reg" and _parts(v) > 1 for v in declared)
+        self.reads: list[int] = []
+        self.writes: list[int] = []
+        self.slots: dict[tuple[Variable, str], int] = {}
+        self._known: dict[tuple[Scope, str], int | None] = {}
+        self._readers: dict[tuple[int | Number, str], Reader] = {}
+
+    def expand(self, operand: Operand) -> Operand:
+        """A vector register as its components, and a .b128 one as its halves."""
+        match operand:
+            case Name(text) if (found := self.scope.find(text)) and found.space == "reg":
+                parts = tuple(Name(f"{text}.{n}") for n in range(_parts(found)))
+                return Vector(parts) if len(parts) > 1 else operand
+            case Address(base, offset, rest):
+                return Address(base, offset, tuple(map(self.expand, rest)))
+        return operand
+
+    def slot(self, text: str) -> int | None:
+        key = self.scope, text
+        if key not in self._known:
+            name, _, part = text.partition(".")
+            variable, slot = self.scope.find(name), None
+            if variable and variable.space == "reg":
+                size = 0 if variable.type == "pred" else min(TYPE_BYTES[variable.type], 8)
+                if _parts(variable) > 1:
+                    name = f"{name}.{_COMPONENTS.get(part, part)}"
+                slot = self.slots.setdefault((variable, name), (len(self.slots) + 1) * SLOT_STEP + size)
+            self._known[key] = slot
+        return self._known[key]
+
+    def reader(self, operand: Operand, kind: str) -> Reader:
+        if kind in DTYPES:
+            return self._scalar(operand, kind)
+        if kind[0] == "[":
+            return self._place(operand, kind[1:-1])
+        if kind[0] == "<":
+            if not (isinstance(operand, Address) and operand.base and len(operand.rest) == 1):
+                raise Unsupported("expected [handle, {x, y}]")
+            handle, place = self._scalar(operand.base, "u64"), self.reader(operand.rest[0], kind[1:-1])
+            return lambda lanes: (handle(lanes), *place(lanes))
+        element, items = _items(operand, kind)
+        readers = [self._scalar(item, element) for item in items]
+        return lambda lanes: [read(lanes) for read in readers]
+
+    def writer(self, operand: Operand, kind: str) -> Writer:
+        if kind in DTYPES:
+            return self._register_writer(operand, kind)
+        if "|" in kind:
+            pair = (operand.first, operand.second) if isinstance(operand, Pair) else (operand, Name("_"))
+            writers = [self.writer(*each) for each in zip(pair, kind.split("|"), strict=True)]
+        else:
+            element, items = _items(operand, kind)
+            writers = [self._register_writer(item, element) for item in items]
+
+        def write_all(lanes: Lanes, values: Sequence[Any]) -> None:
+            for write, value in zip(writers, values, strict=True):
+                write(lanes, value)
+
+        return write_all
+
+    def _register_writer(self, operand: Operand, kind: str) -> Writer:
+        if not isinstance(operand, Name) or (slot := self.slot(operand.text)) is None:
+            if operand == Name("_"):
+                return _discard
+            raise Unsupported(f"{spell(operand)} is not a declared register")
+        self.writes.append(slot)
+        dtype, size = DTYPES[kind], _checked_size(operand, slot, kind)
+        if size <= dtype.itemsize:
+            return lambda lanes, value: lanes.__setitem__(slot, value)
+        wide = np.dtype(f"{dtype.kind}{size}")
+        return lambda lanes, value: lanes.__setitem__(slot, value.view(dtype).astype(wide))
+
+    def _scalar(self, operand: Operand, kind: str) -> Reader:
+        dtype = DTYPES[kind]
+        if isinstance(operand, Number):
+            if isinstance(operand.value, float) or (operand, kind) not in self._readers:
+                bits = np.array([literal(operand, kind)], f"u{dtype.itemsize}").view(dtype)
+                if isinstance(operand.value, float):  # 1.0 == 1 and -0.0 == 0.0, so it is no key
+                    return lambda lanes: bits
+                self._readers[operand, kind] = lambda lanes: bits
+            return self._readers[operand, kind]
+        if not isinstance(operand, Name):
+            raise Unsupported(f"{spell(operand)} is not a .{kind}")
+        if (slot := self.slot(operand.text)) is None:
+            source = SPECIAL.get(operand.text) or self._address_of(operand.text)[1]
+            read: Reader = lambda lanes: source(lanes).astype(dtype, copy=False)  # noqa: E731
+        else:
+            self.reads.append(slot)
+            read = self._readers.get((slot, kind)) or self._register_reader(operand, slot, kind)
+        if operand.negated:
+            if kind != "pred":
+                raise Unsupported("only a predicate can be negated")
+            return lambda lanes: ~read(lanes)
+        if operand.offset:
+            step = self._scalar(Number(operand.offset), kind)
+            return lambda lanes: read(lanes) + step(lanes)
+        return read
+
+    def _register_reader(self, operand: Name, slot: int, kind: str) -> Reader:
+        dtype, size = DTYPES[kind], _checked_size(operand, slot, kind)
+        if size > dtype.itemsize:
+            stored = np.dtype(f"u{size}")
+            self._readers[slot, kind] = lambda lanes: lanes[slot].view(stored).astype(dtype)
+        else:
+            self._readers[slot, kind] = lambda lanes: lanes[slot].view(dtype)
+        return self._readers[slot, kind]
+
+    def _address_of(self, name: str) -> tuple[str, Reader]:
+        variable = self.scope.find(name)
+        if variable in self.frame:
+            offset = self.frame[variable]
+            return "local", lambda lanes: np.array([lanes.frame + offset], np.uint64)
+        if variable and self.layout.is_dynamic(variable):
+            return "shared", lambda lanes: np.array([lanes.memory.dynamic_start], np.uint64)
+        if variable:
+            space, address = variable.space, self.layout.address(variable)
+        elif name in self._parsed.functions:
+            space, address = "", self.layout.function_address(self._parsed.functions[name])
+        else:
+            raise Unsupported(f"{name} is not declared")
+        value = np.array([address], np.uint64)
+        return space, lambda lanes: value
+
+    def _place(self, operand: Operand, space: str) -> Reader:
+        if not isinstance(operand, Address):
+            raise Unsupported(f"{spell(operand)} is not an address")
+        name, offset = operand.base, operand.offset
+        if name and (slot := self.slot(name.text)) is not None:
+            base = self._scalar(name, f"u{8 * max(slot % SLOT_STEP, 1)}")
+            if space == "param" and not self.function.is_entry:
+                space = "local"  # a function's parameters live in its frame
+        elif name:
+            space, base = self._address_of(name.text)
+        else:
+            base = self._scalar(Number(0), "u64")
+        match operand.rest:
+            case (Number(int(index)),) if name and (array := self.scope.find(name.text)):
+                offset += index * TYPE_BYTES[array.type] * array.vector
+            case (_, *_):
+                raise Unsupported(f"{spell(operand)} is not an address")
+        return lambda lanes: Place(space, base(lanes), offset)
+
+
+def _parts(variable: Variable) -> int:
+    return 2 if variable.type == "b128" else variable.vector
+
+
+def _items(operand: Operand, kind: str) -> tuple[str, tuple[Operand, ...]]:
+    element, _, count = kind.partition("*")
+    items = operand.items if isinstance(operand, Vector) else (operand,)
+    if len(items) != int(count):
+        raise Unsupported(f"expected {count} values in place of {spell(operand)}")
+    return element, items
+
+
+def _checked_size(operand: Name, slot: int, kind: str) -> int:
+    size = slot % SLOT_STEP
+    if (size == 0) != (kind == "pred") or 0 < size < TYPE_BYTES[kind]:
+        raise Unsupported(f"the register {operand.text} cannot hold a .{kind}")
+    return size

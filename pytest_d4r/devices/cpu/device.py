@@ -1,0 +1,115 @@
+"""The `Device` that needs no GPU."""
+
+import time
+from functools import lru_cache
+from math import prod
+
+import numpy as np
+
+from pytest_d4r.devices.cpu.images import Images
+from pytest_d4r.devices.cpu.lanes import WARP, Batch
+from pytest_d4r.devices.cpu.memory import Memory
+from pytest_d4r.devices.cpu.program import Program
+from pytest_d4r.devices.cpu.scheduler import Scheduler, StackFull
+from pytest_d4r.devices.protocol import DeviceInfo, LoadedModule, parameter_layout
+from pytest_d4r.errors import DeviceError, InputError
+from pytest_d4r.launch import Launch, Module, Outputs
+from pytest_d4r.ptx.parser import parse
+from pytest_d4r.ptx.syntax import align_up
+from pytest_d4r.support import progress
+
+_BATCH_LANES = 16_384  # enough to hide Python's overhead, and few enough to stay in cache
+_BATCH_BYTES = 512 << 20
+_MOST_THREADS = 1024
+_PROGRESS_SECONDS = 5
+_PROBLEMS_SHOWN = 10
+
+
+class CpuDevice:
+    info = DeviceInfo("cpu", "reference executor")
+
+    def __init__(self) -> None:
+        self.thread_instructions = 0  # of the last launch
+        self._program = lru_cache(maxsize=16)(_prepare)
+
+    def load(self, module: Module, kernel: str) -> LoadedModule:
+        started = time.perf_counter()
+        self._program(module, kernel)
+        return LoadedModule(module, time.perf_counter() - started)
+
+    def run(self, launch: Launch, *, surface_fill: int = 0, timeout: float = 0) -> Outputs:
+        program = self._program(launch.module, launch.kernel)
+        parameter_layout(launch)
+        if not (0 < prod(launch.block) <= _MOST_THREADS and prod(launch.grid)):
+            raise DeviceError(
+                f"no GPU launches a grid of {launch.grid} with blocks of {launch.block}: "
+                f"a block has 1 to {_MOST_THREADS} threads, and a grid at least one block"
+            )
+        started, lanes = time.perf_counter(), _BATCH_LANES
+        while True:
+            memory, images = Memory(launch, program.layout), Images(launch, surface_fill)
+            memory.set_arguments(launch.bound_args(memory.addresses, images.handles))
+            try:
+                with np.errstate(all="ignore"):
+                    self._run_grid(program, Batch(launch, 0, 0, memory, images), lanes, _Watch(launch, started, timeout))
+                break
+            except StackFull:
+                lanes //= 8
+        allocations = {index: each.data[: each.size] for index, each in memory.allocations.items()}
+        return Outputs(allocations, images.surface_bytes(), time.perf_counter() - started)
+
+    def _run_grid(self, program: Program, empty: Batch, most_lanes: int, watch: "_Watch") -> None:
+        launch, memory = empty.launch, empty.memory
+        block_lanes, blocks = align_up(prod(launch.block), WARP), prod(launch.grid)
+        lane_bytes = sum(routine.lane_bytes for routine in program.routines.values())
+        fitting = _BATCH_BYTES // (lane_bytes * block_lanes + memory.shared_size + 1)
+        step = max(1, min(most_lanes // block_lanes, fitting * most_lanes // _BATCH_LANES))
+        self.thread_instructions = 0
+        for watch.blocks_done in range(0, blocks, step):
+            batch = Batch(launch, watch.blocks_done, min(step, blocks - watch.blocks_done), memory, empty.images)
+            scheduler = Scheduler(program, batch, _BATCH_BYTES // batch.size, watch.tick)
+            scheduler.run()
+            self.thread_instructions += scheduler.executed
+
+    def close(self) -> None:
+        self._program.cache_clear()
+
+
+class _Watch:
+    """Keeps the time limit, and reports progress."""
+
+    def __init__(self, launch: Launch, started: float, timeout: float) -> None:
+        self._launch, self._started, self._timeout = launch, started, timeout
+        self._next_report = started + _PROGRESS_SECONDS
+        self.blocks_done = 0
+
+    def tick(self) -> None:
+        now = time.perf_counter()
+        if self._timeout and now > self._started + self._timeout:
+            raise DeviceError(
+                f"the launch did not finish in {self._timeout:g} s ({self._done}). Does the "
+                "kernel never end? If it is just slow, raise --d4r-timeout."
+            )
+        if now > self._next_report:
+            self._next_report = now + _PROGRESS_SECONDS
+            progress.show(f"cpu: {self._launch.kernel}: {self._done} in {now - self._started:.0f} s")
+
+    @property
+    def _done(self) -> str:
+        return f"{self.blocks_done:,} of {prod(self._launch.grid):,} blocks done"
+
+
+def _prepare(module: Module, kernel: str) -> Program:
+    try:
+        program = Program(parse(module), kernel)
+    except InputError as error:
+        raise DeviceError(str(error)) from None
+    if program.problems:
+        lines = [
+            f"{module.origin}:{each.line}: the cpu device cannot run `{program.parsed.statement(each)}`: {why}"
+            for each, why in program.problems[:_PROBLEMS_SHOWN]
+        ]
+        if (more := len(program.problems) - _PROBLEMS_SHOWN) > 0:
+            lines.append(f"and {more} more, which `d4r inspect` lists")
+        raise DeviceError("\n".join(lines))
+    return program

@@ -1,0 +1,138 @@
+"""A prepared function is a graph of segments: straight code, and the way out of it."""
+
+import heapq
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from pytest_d4r.devices.cpu.binding import Reader, Writer
+from pytest_d4r.devices.cpu.lanes import Lanes
+from pytest_d4r.devices.cpu.rules import Rule
+from pytest_d4r.ptx.syntax import Function, Instruction
+
+Action = Callable[[Lanes], None]
+
+
+@dataclass(slots=True, eq=False)
+class Step:
+    run: Action
+    source: Instruction
+    frees: tuple[int, ...] = ()  # registers that nothing reads after it
+
+
+@dataclass(slots=True, eq=False)
+class Branch:
+    target: "Segment"
+    condition: Reader | None = None
+
+
+@dataclass(slots=True, eq=False)
+class Switch:
+    targets: "list[Segment]"
+    index: Reader
+
+
+@dataclass(slots=True, eq=False)
+class Call:
+    """Arguments and results pass as rows of bytes, so registers and parameters can mix."""
+
+    callee: Function | Reader
+    arguments: list[Reader]
+    results: list[Writer]
+
+
+@dataclass(slots=True, eq=False)
+class Leave:
+    ends_thread: bool
+
+
+@dataclass(slots=True, eq=False)
+class Barrier:
+    number: Reader
+    threads: Reader | None
+    waits: bool
+    reduction: tuple[str, Reader, Writer] | None = None
+
+
+@dataclass(slots=True, eq=False)
+class Collective:
+    """An instruction that lanes of a warp run together."""
+
+    rule: Rule
+    operands: list[Reader]
+    result: Writer | None
+
+
+WayOut: TypeAlias = Branch | Switch | Call | Leave | Barrier | Collective
+
+
+@dataclass(slots=True, eq=False)
+class Segment:
+    routine: "Routine"
+    steps: list[Step] = field(default_factory=list)
+    way_out: WayOut | None = None
+    source: Instruction | None = None  # of the way out
+    following: "Segment | None" = None
+    frees: list[int] = field(default_factory=list)  # on entry
+    polls: bool = False
+    rank: int = 0
+
+    def __lt__(self, other: "Segment") -> bool:
+        return (self.rank, self.routine.start) < (other.rank, other.routine.start)
+
+    def successors(self) -> "list[Segment]":
+        onward = [self.following] if self.following else []
+        match self.way_out:
+            case Branch(target, condition):
+                return [target, *onward] if condition else [target]
+            case Switch(targets):
+                return targets
+            case Leave():
+                return []
+        return onward
+
+
+@dataclass(eq=False)
+class Routine:
+    start: int  # its place in the module
+    frame_size: int
+    segments: list[Segment] = field(default_factory=list)
+    parameters: list[Writer] = field(default_factory=list)
+    results: list[Reader] = field(default_factory=list)
+    live_registers: int = 0  # the most that hold a value at once
+
+    @property
+    def lane_bytes(self) -> int:
+        """A lane's memory at worst: divergent lanes hold a second copy of their registers."""
+        return 16 * self.live_registers + 2 * self.frame_size
+
+
+def rank_segments(segments: list[Segment]) -> None:
+    """Ranks a join after every path into it, and otherwise keeps the order of the source.
+
+    The lowest rank always runs first, so lanes that have parted meet again at the join, also
+    where a compiler has moved a rare path to the end of the function.
+    """
+    position = {segment: index for index, segment in enumerate(segments)}
+    forward: dict[Segment, list[Segment]] = {segments[0]: []}
+    waits_for = dict.fromkeys(segments, 0)
+    path, on_path = [(segments[0], iter(segments[0].successors()))], {segments[0]}
+    while path:
+        segment, remaining = path[-1]
+        if (successor := next(remaining, None)) is None:
+            on_path.remove(path.pop()[0])
+        elif successor not in on_path:
+            forward[segment].append(successor)
+            waits_for[successor] += 1
+            if successor not in forward:
+                forward[successor] = []
+                on_path.add(successor)
+                path.append((successor, iter(successor.successors())))
+    ready = [0]
+    for rank in range(len(forward)):
+        segment = segments[heapq.heappop(ready)]
+        segment.rank = rank
+        for successor in forward[segment]:
+            waits_for[successor] -= 1
+            if not waits_for[successor]:
+                heapq.heappush(ready, position[successor])

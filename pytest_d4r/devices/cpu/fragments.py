@@ -1,0 +1,85 @@
+"""How a warp's registers hold a matrix."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from pytest_d4r.devices.cpu.lanes import WARP, Lanes
+from pytest_d4r.launch import Array
+
+BITS = {
+    **{"b1": 1, "s4": 4, "u4": 4, "s8": 8, "u8": 8, "e4m3": 8, "e5m2": 8},
+    **{"f16": 16, "bf16": 16, "tf32": 32, "f32": 32, "s32": 32, "f64": 64},
+}
+
+
+@dataclass(frozen=True)
+class Fragment:
+    """The matrix is cut into tiles of 8 rows. Four lanes share a row, and each has `run` of it."""
+
+    type: str
+    rows: int
+    columns: int
+    run: int
+    transposed: bool = False  # B is laid out as its transpose
+    paired: bool = True  # two tiles, one above the other, come before the next columns
+    copies: int = 1
+
+    @property
+    def register(self) -> str:
+        return "b64" if self.type == "f64" else "b32"
+
+    @property
+    def per_register(self) -> int:
+        return max(32 // BITS[self.type], 1)
+
+    @property
+    def kind(self) -> str:
+        return f"{self.register}*{self.rows * self.columns // WARP // self.per_register * self.copies}"
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return (self.columns, self.rows) if self.transposed else (self.rows, self.columns)
+
+    @cached_property
+    def places(self) -> Array:
+        """For (register, lane, element), the index into the flattened matrix."""
+        group = 16 if self.paired and self.rows >= 16 else 8
+        tiles = [
+            (top + down, left)
+            for top in range(0, self.rows, group)
+            for left in range(0, self.columns, 4 * self.run)
+            for down in range(0, group, 8)
+        ]
+        lane = np.arange(WARP)
+        cells = [(top + lane // 4, left + lane % 4 * self.run + n) for top, left in tiles for n in range(self.run)]
+        flat = [c * self.rows + r if self.transposed else r * self.columns + c for r, c in cells]
+        return np.array(flat).reshape(-1, self.per_register, WARP).transpose(0, 2, 1)
+
+    @cached_property
+    def _sources(self) -> Array:
+        return np.argsort(self.places.reshape(-1))
+
+    def matrix(self, lanes: Lanes, registers: list[Array]) -> Array:
+        """The elements' bits as (rows, columns, warps)."""
+        require_whole_warps(lanes)
+        words = np.stack([lanes.by_warp(each).T for each in registers[: len(self.places)]])
+        bits, stored = BITS[self.type], f"u{max(BITS[self.type] // 8, 1)}"
+        if self.per_register > 1:
+            parts = [(words >> bits * n).astype(stored) for n in range(self.per_register)]
+            words = np.stack(parts, axis=2)
+            words &= (1 << bits) - 1
+        return words.reshape(self._sources.size, -1)[self._sources].reshape(*self.shape, -1)
+
+    def registers(self, matrix: Array) -> list[Array]:
+        parts = matrix.reshape(self.places.size, -1)[self.places]
+        words = parts[:, :, 0].astype(f"u{int(self.register[1:]) // 8}", copy=False)
+        for n in range(1, self.per_register):
+            words |= parts[:, :, n].astype(np.uint32) << BITS[self.type] * n
+        return [each.T.reshape(-1) for each in words] * self.copies
+
+
+def require_whole_warps(lanes: Lanes) -> None:
+    if not lanes.are_whole_warps:
+        raise lanes.fault(lanes.present != 0xFFFFFFFF, "this instruction needs all 32 threads of the warp")

@@ -1,0 +1,41 @@
+"""Every instruction that the CPU device runs, by its name. Each family has a file."""
+
+from pytest_d4r.devices.cpu.instructions import (
+    approximations,
+    atomics,
+    bits,
+    comparisons,
+    conversions,
+    floats,
+    integers,
+    matrices,
+    moves,
+    surfaces,
+    textures,
+    video,
+    warps,
+    wmma,
+)
+from pytest_d4r.devices.cpu.rules import Decoder, Opcode, Rule
+
+
+def _by_type(name: str) -> Decoder:
+    """`add`, `div` and the like belong to the family that their modifiers say."""
+
+    def decode(op: Opcode) -> Rule:
+        if "approx" in op.modifiers or "full" in op.modifiers:
+            family = approximations.DECODERS
+        else:
+            family = floats.DECODERS if floats.TYPES.intersection(op.modifiers) else integers.DECODERS
+        return family.get(name, _ARITHMETIC[name])(op)
+
+    return decode
+
+
+_ARITHMETIC = approximations.DECODERS | integers.DECODERS | floats.DECODERS
+_OTHERS = (atomics, bits, comparisons, conversions, matrices, moves, surfaces, textures, video, warps, wmma)
+
+DECODERS: dict[str, Decoder] = {
+    **{name: _by_type(name) for name in _ARITHMETIC},
+    **{name: decoder for family in _OTHERS for name, decoder in family.DECODERS.items()},
+}

@@ -1,0 +1,88 @@
+"""`atom` and `red`. Lanes that share an address take their turns in the order of their numbers."""
+
+import numpy as np
+
+from pytest_d4r.devices.cpu.instructions import floats
+from pytest_d4r.devices.cpu.instructions.moves import take_hints, take_space
+from pytest_d4r.devices.cpu.lanes import Lanes
+from pytest_d4r.devices.cpu.layout import WINDOWS
+from pytest_d4r.devices.cpu.memory import Place
+from pytest_d4r.devices.cpu.numerics.formats import FORMATS
+from pytest_d4r.devices.cpu.rules import (
+    DTYPES,
+    INTEGERS,
+    WORDS,
+    Decoder,
+    Function,
+    Kind,
+    Opcode,
+    Rule,
+    packed,
+    select,
+)
+from pytest_d4r.launch import Array
+
+_OPERATIONS: dict[str, Function] = {
+    "add": np.add,
+    "min": np.minimum,
+    "max": np.maximum,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "exch": lambda old, new: new,
+    "cas": lambda old, expected, new: select(old == expected, new, old),
+    "inc": lambda old, top: (old + 1) * (old < top),
+    "dec": lambda old, top: select((old == 0) | (old > top), top, old - 1),
+}
+
+
+def _float_sum(name: str, *, is_shared: bool) -> Function:
+    if name == "f64":
+        return floats.double_operation("add", "rn")
+    ftz = name == "f32" and not is_shared
+    add = floats.narrow_operation("add", FORMATS[name.removesuffix("x2")], "rn", ftz)
+    return packed(add) if name.endswith("x2") else add
+
+
+def _in_turn(cells: Array, indices: Array, update: Function, values: list[Array]) -> Array:
+    order = np.argsort(indices, kind="stable")
+    indices, values = indices[order], [each[order] for each in values]
+    firsts = np.flatnonzero(np.diff(indices, prepend=-1))
+    lengths = np.diff(firsts, append=len(indices))
+    seen = np.empty(len(indices), cells.dtype)
+    if update is np.add:  # a contended counter would take a round for each lane
+        before = np.cumsum(values[0], dtype=cells.dtype) - values[0]
+        seen[order] = cells[indices] + before - before[firsts].repeat(lengths)
+        np.add.at(cells, indices, values[0])
+        return seen
+    for turn in range(lengths.max()):
+        now = firsts[lengths > turn] + turn
+        seen[order[now]] = old = cells[indices[now]]
+        cells[indices[now]] = update(old, *(each[now] for each in values))
+    return seen
+
+
+def _atomic(op: Opcode) -> Rule:
+    space, policy, name = take_space(op), take_hints(op), op.choose((*INTEGERS, *WORDS, *sorted(floats.TYPES)))
+    op.take("noftz")
+    operation = op.choose(("add",) if name in floats.TYPES else _OPERATIONS)
+    count, dtype = 2 if operation == "cas" else 1, DTYPES[name]
+    updates = {
+        is_shared: _float_sum(name, is_shared=is_shared) if name in floats.TYPES else _OPERATIONS[operation]
+        for is_shared in (False, True)
+    }
+
+    def run(lanes: Lanes, place: Place, *values: Array) -> Array:
+        seen, memory = np.empty(lanes.count, dtype), lanes.memory
+        place = place._replace(base=lanes.spread(place.base))
+        for positions, region, indices in memory.reach(lanes, place, dtype.itemsize, "change"):
+            update = updates[region is memory.regions[WINDOWS["shared"]]]
+            mine = [lanes.spread(each)[positions] for each in values[:count]]
+            seen[positions] = _in_turn(region.data.view(dtype), indices, update, mine)
+        return seen
+
+    operands = f"[{space}]{f' {name}' * count}{policy}"
+    return Rule(name, operands, run, Kind.POLL) if op.name == "atom" else Rule("", operands, run, Kind.LANES)
+
+
+DECODERS: dict[str, Decoder] = {"atom": _atomic, "red": _atomic}

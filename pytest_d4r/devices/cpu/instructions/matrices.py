@@ -1,0 +1,147 @@
+"""`mma`, and the instructions that move its fragments."""
+
+import re
+
+import numpy as np
+
+from pytest_d4r.devices.cpu.fragments import BITS, Fragment, require_whole_warps
+from pytest_d4r.devices.cpu.instructions.floats import double_operation
+from pytest_d4r.devices.cpu.instructions.integers import saturate_s32
+from pytest_d4r.devices.cpu.instructions.moves import take_space
+from pytest_d4r.devices.cpu.lanes import WARP, Lanes
+from pytest_d4r.devices.cpu.memory import Place
+from pytest_d4r.devices.cpu.numerics import tensor
+from pytest_d4r.devices.cpu.numerics.formats import FORMATS
+from pytest_d4r.devices.cpu.rules import DTYPES, MODES, Decoder, Function, Kind, Opcode, Rule, Unsupported
+from pytest_d4r.launch import Array
+
+_ROW = np.dtype("V16")
+# By the bits of a factor: the shapes of `mma`.
+_SHAPES = {
+    1: "m8n8k128 m16n8k128 m16n8k256",
+    4: "m8n8k32 m16n8k32 m16n8k64",
+    8: "m8n8k16 m16n8k16 m16n8k32",
+    16: "m16n8k8 m16n8k16",
+    32: "m16n8k4 m16n8k8",
+    64: "m8n8k4 m16n8k4 m16n8k8 m16n8k16",
+}
+_TOTALS = {"f16": "f16 f32", "e4m3": "f16 f32", "e5m2": "f16 f32", "bf16": "f32", "tf32": "f32", "f64": "f64"}
+
+
+def take_shape(op: Opcode, shapes: list[str]) -> tuple[int, int, int]:
+    op.ignore("sync", "aligned")
+    m, n, k = map(int, re.findall(r"\d+", op.choose(shapes)))
+    return m, n, k
+
+
+def _integers(bits: Array, name: str) -> Array:
+    spare = 64 - BITS[name] if name[0] == "s" else 0
+    return bits.astype(np.int64) << spare >> spare
+
+
+def _integer_product(op: Opcode, a_type: str, b_type: str) -> Function:
+    saturates = op.take("satfinite")
+    term: Function = np.multiply
+    if a_type == "b1":
+        op.choose(("popc",))
+        term = np.bitwise_xor if op.choose(("xor", "and")) == "xor" else np.bitwise_and
+
+    def run(a: Array, b: Array, c: Array) -> Array:
+        a, b = _integers(a, a_type), _integers(b, b_type)
+        total: Array = sum((term(a[:, k, None], b[k]) for k in range(len(b))), _integers(c, "s32"))
+        return (saturate_s32(total) if saturates else total).astype(np.uint32)
+
+    return run
+
+
+def _double_product(mode: str) -> Function:
+    fma = double_operation("fma", mode)
+
+    def run(a: Array, b: Array, c: Array) -> Array:
+        for k in range(len(b)):
+            c = fma(*(x.reshape(-1) for x in np.broadcast_arrays(a[:, k, None], b[k], c))).reshape(c.shape)
+        return c
+
+    return run
+
+
+def _float_product(d_type: str, a_type: str, b_type: str, c_type: str) -> Function:
+    def run(a: Array, b: Array, c: Array) -> Array:
+        if a_type == "tf32":
+            a, b = a & 0xFFFFE000, b & 0xFFFFE000
+        a, b, c = FORMATS[a_type].real(a), FORMATS[b_type].real(b), FORMATS[c_type].real(c)
+        if BITS[a_type] == 8:
+            return tensor.multiply_add_fp8(a, b, c, FORMATS[d_type])
+        return tensor.multiply_add(a, b, c, FORMATS[a_type], FORMATS[d_type])
+
+    return run
+
+
+def product_rule(op: Opcode, d: Fragment, a: Fragment, b: Fragment, c: Fragment) -> Rule:
+    totals = _TOTALS.get(a.type, "s32")
+    if not {d.type, c.type} <= set(totals.split()) or (BITS[a.type], totals) != (BITS[b.type], _TOTALS.get(b.type, "s32")):
+        raise Unsupported("these types do not go together")
+    if totals == "s32":
+        product = _integer_product(op, a.type, b.type)
+    elif totals == "f64":
+        product = _double_product(op.choose(MODES, "rn"))
+    else:
+        product = _float_product(d.type, a.type, b.type, c.type)
+
+    def run(lanes: Lanes, *held: list[Array]) -> list[Array]:
+        return d.registers(product(*(f.matrix(lanes, r) for f, r in zip((a, b, c), held, strict=True))))
+
+    return Rule(d.kind, f"{a.kind} {b.kind} {c.kind}", run, Kind.WARP)
+
+
+def _mma(op: Opcode) -> Rule:
+    d, a, b, c = (op.choose(BITS) for _ in range(4))
+    m, n, k = take_shape(op, _SHAPES[BITS[a]].split())
+    if (op.choose(("row", "col")), op.choose(("row", "col"))) != ("row", "col"):
+        raise Unsupported("this shape takes .row.col")
+    run = max(32 // BITS[a], 1)
+    factors = Fragment(a, m, k, run), Fragment(b, n, k, run, transposed=True)
+    return product_rule(op, Fragment(d, m, n, 2), *factors, Fragment(c, m, n, 2))
+
+
+def _transpose(tiles: Array) -> Array:
+    """Of 8x8 tiles of 16-bit elements, each held by 32 consecutive words."""
+    halves = np.ascontiguousarray(tiles).view(np.uint16).reshape(-1, 8, 8)
+    return halves.transpose(0, 2, 1).reshape(-1).view(np.uint32)
+
+
+def _tile_rows(lanes: Lanes, place: Place, count: int) -> tuple[Lanes, Place]:
+    """The lanes that give a row's address, tile by tile, with those addresses."""
+    require_whole_warps(lanes)
+    order = np.arange(lanes.count).reshape(-1, WARP // 8, 8)[:, :count].transpose(1, 0, 2).reshape(-1)
+    return lanes.subset(order), place._replace(base=lanes.spread(place.base).take(order))
+
+
+def _move_tiles(op: Opcode) -> Rule:
+    op.ignore("sync", "aligned")
+    op.choose(("m8n8",))
+    op.choose(("b16",))
+    arrange: Function = _transpose if op.take("trans") else np.asarray
+    if op.name == "movmatrix":
+        return Rule("b32", "b32", lambda lanes, a: require_whole_warps(lanes) or arrange(lanes.spread(a)), Kind.WARP)
+    count, space = int(op.choose(("x1", "x2", "x4"))[1]), take_space(op)
+
+    def load(lanes: Lanes, place: Place) -> Array:
+        rows = lanes.memory.load(*_tile_rows(lanes, place, count), _ROW)
+        tiles: Array = arrange(rows.view(DTYPES["b32"]))
+        return tiles.reshape(count, -1)
+
+    def store(lanes: Lanes, place: Place, tiles: list[Array]) -> None:
+        givers, rows = _tile_rows(lanes, place, count)
+        words = arrange(np.concatenate([lanes.spread(tile) for tile in tiles]))
+        lanes.memory.store(givers, rows, list(words.reshape(-1, 4).T))
+
+    if op.name == "ldmatrix":
+        return Rule(f"b32*{count}", f"[{space}]", load, Kind.WARP)
+    return Rule("", f"[{space}] b32*{count}", store, Kind.WARP)
+
+
+DECODERS: dict[str, Decoder] = {
+    "mma": _mma,
+    **dict.fromkeys(("ldmatrix", "stmatrix", "movmatrix"), _move_tiles),
+}

@@ -1,0 +1,154 @@
+"""Moves, loads, stores and addresses. Memory is coherent here, so fences have nothing to do."""
+
+import numpy as np
+
+from pytest_d4r.devices.cpu.lanes import Lanes
+from pytest_d4r.devices.cpu.layout import FIRST_VARIABLE, REGION_BITS, WINDOWS, generic_base
+from pytest_d4r.devices.cpu.memory import Place
+from pytest_d4r.devices.cpu.rules import DTYPES, Decoder, Kind, Opcode, Rule, Unsupported
+from pytest_d4r.launch import Array
+
+_TYPES = (*DTYPES, "b128")
+_SPACES = ("global", "shared", "shared::cta", "local", "const", "param", "param::entry", "param::func")
+_ORDERINGS = ("volatile", "relaxed", "acquire", "release", "acq_rel", "sc", "mmio")
+_HINTS = ("weak", "nc", "ca", "cg", "cs", "lu", "cv", "wb", "wt", "L1", "L2", "cta", "gpu", "sys")
+
+
+def take_space(op: Opcode) -> str:
+    return op.choose(_SPACES, "").partition("::")[0]
+
+
+def take_hints(op: Opcode) -> str:
+    """Drops what only caches and ordering care about. Returns the type of a policy operand."""
+    policy = " b64" if "L2::cache_hint" in op.modifiers else ""
+    op.ignore(*_ORDERINGS, *_HINTS)
+    return policy
+
+
+def take_vector(op: Opcode) -> tuple[str, int]:
+    name, count = op.choose(_TYPES), int(op.choose(("v2", "v4", "v8"), "v1")[1:])
+    return ("b64", 2 * count) if name == "b128" else (name, count)
+
+
+def _move(op: Opcode) -> Rule:
+    name, count = take_vector(op)
+    if count > 1:
+        return Rule(f"{name}*{count}", f"{name}*{count}", list)
+    dtype, parts = DTYPES[name], max((s for s in op.shapes if isinstance(s, int)), default=0)
+    if parts <= 1:
+        return Rule(f"{name}*1", f"{name}*1", list) if parts else Rule(name, name, np.asarray)
+    bits, unsigned = 8 * dtype.itemsize // parts, np.dtype(f"u{dtype.itemsize}")
+    if (part := f"b{bits}") not in DTYPES:
+        raise Unsupported(f"a .{name} does not split in {parts}")
+    if op.shapes[0] == parts:
+        shifts = range(bits, parts * bits, bits)
+        return Rule(f"{part}*{parts}", name, lambda a: [x.astype(DTYPES[part]) for x in (a, *(a >> n for n in shifts))])
+
+    def pack(values: list[Array]) -> Array:
+        word = values[0].astype(unsigned)
+        for index in range(1, parts):
+            word = word | values[index].astype(unsigned) << bits * index
+        return word
+
+    return Rule(name, f"{part}*{parts}", pack)
+
+
+def _load(op: Opcode) -> Rule:
+    polls = any(each in op.modifiers for each in (*_ORDERINGS, "cv", "cg"))
+    space, policy, (name, count) = take_space(op), take_hints(op), take_vector(op)
+    dtype = DTYPES[name]
+
+    def load(lanes: Lanes, place: Place, *_: Array) -> Array:
+        return lanes.memory.load(lanes, place, dtype, count).T
+
+    return Rule(f"{name}*{count}", f"[{space}]{policy}", load, Kind.POLL if polls else Kind.LANES)
+
+
+def _store(op: Opcode) -> Rule:
+    space, policy, (name, count) = take_space(op), take_hints(op), take_vector(op)
+
+    def store(lanes: Lanes, place: Place, values: list[Array], *_: Array) -> None:
+        lanes.memory.store(lanes, place, values)
+
+    return Rule("", f"[{space}] {name}*{count}{policy}", store, Kind.LANES)
+
+
+def _convert_address(op: Opcode) -> Rule:
+    inward, base = op.take("to"), generic_base(take_space(op))
+    step = -base % 2**64 if inward else base
+    return Rule(op.choose(("u64",)), "u64", (lambda a: a + step) if step else np.asarray)
+
+
+def _is_in_space(op: Opcode) -> Rule:
+    if (space := take_space(op)) in WINDOWS:
+        return Rule("pred", "u64", lambda a: a >> REGION_BITS == WINDOWS[space])
+    return Rule("pred", "u64", lambda a: a >> REGION_BITS >= FIRST_VARIABLE)
+
+
+def _copy(lanes: Lanes, target: Place, source: Place, size: Array, kept: Array) -> None:
+    """Bytes past `kept` are not read, and are stored as zeros."""
+    rows, kept = np.zeros((lanes.count, int(size[0])), np.uint8), lanes.spread(kept)
+    for count in map(int, np.unique(kept[kept > 0])):
+        if count > rows.shape[1]:
+            raise lanes.fault(kept == count, f"it reads {count} bytes to copy {rows.shape[1]}")
+        chosen = np.flatnonzero(kept == count)
+        part, base = lanes.subset(chosen), lanes.spread(source.base)[chosen]
+        width = count if count == rows.shape[1] else 1
+        for at in range(0, count, width):
+            place = Place(source.space, base, source.offset + at)
+            rows[chosen, at : at + width] = lanes.memory.load(part, place, DTYPES["u8"], width)
+    lanes.memory.store(lanes, target, list(rows.view(np.uint32).T))
+
+
+def _asynchronous_copy(op: Opcode) -> Rule:
+    """The copy is done at once, which is one of the orders that the ISA allows."""
+    op.choose(("async",))
+    if waits := op.choose(("commit_group", "wait_group", "wait_all"), ""):
+        return Rule("", "u32" * (waits == "wait_group"), _nothing)
+    spaces, policy = f"[{take_space(op)}] [{take_space(op)}]", take_hints(op)
+    if len(op.shapes) - bool(policy) == 3:
+        return Rule("", f"{spaces} u32{policy}", lambda lanes, d, a, n, *_: _copy(lanes, d, a, n, n), Kind.LANES)
+    return Rule("", f"{spaces} u32 u32{policy}", lambda *values: _copy(*values[:5]), Kind.LANES)
+
+
+def _nothing(*_: object) -> None:
+    pass
+
+
+def _fence(op: Opcode) -> Rule:
+    take_hints(op)
+    op.ignore("gl")
+    return Rule("", "", _nothing, Kind.POLL)
+
+
+def _prefetch(op: Opcode) -> Rule:
+    take_hints(op)
+    return Rule("", f"[{take_space(op)}]", _nothing)
+
+
+def _cache_policy(op: Opcode) -> Rule:
+    op.choose(("fractional",))
+    take_hints(op)
+    return Rule(op.choose(("b64",)), "f32" * (len(op.shapes) == 2), lambda *_: np.zeros(1, np.uint64))
+
+
+def _trap(lanes: Lanes) -> None:
+    raise lanes.fault(np.ones(1, bool), "the kernel trapped, or failed an assertion")
+
+
+DECODERS: dict[str, Decoder] = {
+    "mov": _move,
+    "ld": _load,
+    "ldu": _load,
+    "st": _store,
+    "cvta": _convert_address,
+    "isspacep": _is_in_space,
+    "cp": _asynchronous_copy,
+    "membar": _fence,
+    "fence": _fence,
+    "prefetch": _prefetch,
+    "prefetchu": _prefetch,
+    "createpolicy": _cache_policy,
+    "nanosleep": lambda op: Rule("", op.choose(("u32",)), _nothing, Kind.POLL),
+    "trap": lambda op: Rule("", "", _trap, Kind.LANES),
+}

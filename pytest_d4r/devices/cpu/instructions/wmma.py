@@ -1,0 +1,69 @@
+"""`wmma`. The ISA keeps its fragments opaque. The f16 ones are laid out as measured on Hopper."""
+
+import numpy as np
+
+from pytest_d4r.devices.cpu.fragments import BITS, Fragment, require_whole_warps
+from pytest_d4r.devices.cpu.instructions.matrices import product_rule, take_shape
+from pytest_d4r.devices.cpu.instructions.moves import take_space
+from pytest_d4r.devices.cpu.lanes import WARP, Lanes
+from pytest_d4r.devices.cpu.memory import Place
+from pytest_d4r.devices.cpu.rules import Decoder, Kind, Opcode, Rule, Unsupported
+from pytest_d4r.launch import Array
+
+_SHAPES = ["m16n16k16", "m32n8k16", "m8n32k16", "m16n16k8", "m8n8k4", "m8n8k32", "m8n8k128"]
+
+
+def _fragment(role: str, name: str, shape: tuple[int, int, int]) -> Fragment:
+    m, n, k = shape
+    if role in "cd":
+        return Fragment(name, n, m, 2, transposed=True) if n == 32 else Fragment(name, m, n, 2)
+    rows, run = m if role == "a" else n, max(32 // BITS[name], 1)
+    if k % (4 * run):
+        raise Unsupported(f"this shape does not take .{name}")
+    copies = 32 // rows if name == "f16" else 1
+    return Fragment(name, rows, k, run, role == "b", role == "a" or n == 32, copies)
+
+
+def _elements(lanes: Lanes, fragment: Fragment, by_rows: bool, place: Place, *stride: Array) -> tuple[Lanes, Place, Array]:
+    """For every element of every warp's matrix: a lane, its address, and its bit in that byte."""
+    require_whole_warps(lanes)
+    rows, columns = fragment.shape
+    row, column = np.divmod(np.arange(rows * columns)[:, None], columns)
+    step = lanes.spread(stride[0])[::WARP] if stride else columns if by_rows else rows
+    bit = (row * step + column if by_rows else column * step + row) * BITS[fragment.type]
+    base = lanes.spread(place.base)[::WARP].astype(np.uint64) + (bit >> 3).astype(np.uint64)
+    leaders = lanes.subset(np.tile(np.arange(0, lanes.count, WARP), rows * columns))
+    return leaders, place._replace(base=base.reshape(-1)), (bit & 7).astype(np.uint8)
+
+
+def _transfer(op: Opcode, shape: tuple[int, int, int], *, loads: bool) -> Rule:
+    fragment = _fragment(op.choose(("a", "b", "c") if loads else ("d",)), op.choose(BITS), shape)
+    by_rows, space, bits = op.choose(("row", "col")) == "row", take_space(op), BITS[fragment.type]
+    stride, dtype = " u32" * (len(op.shapes) == 3), np.dtype(f"u{max(bits // 8, 1)}")
+
+    def load(lanes: Lanes, place: Place, *step: Array) -> list[Array]:
+        leaders, places, shifts = _elements(lanes, fragment, by_rows, place, *step)
+        values = lanes.memory.load(leaders, places, dtype).reshape(len(shifts), -1)
+        return fragment.registers(values >> shifts & (1 << bits) - 1)
+
+    def store(lanes: Lanes, place: Place, registers: list[Array], *step: Array) -> None:
+        leaders, places, _ = _elements(lanes, fragment, by_rows, place, *step)
+        lanes.memory.store(leaders, places, [fragment.matrix(lanes, registers).reshape(-1)])
+
+    if loads:
+        return Rule(fragment.kind, f"[{space}]{stride}", load, Kind.WARP)
+    return Rule("", f"[{space}] {fragment.kind}{stride}", store, Kind.WARP)
+
+
+def _wmma(op: Opcode) -> Rule:
+    action, shape = op.choose(("load", "store", "mma")), take_shape(op, _SHAPES)
+    if action != "mma":
+        return _transfer(op, shape, loads=action == "load")
+    op.ignore("row", "col")
+    first, second = op.choose(BITS), op.choose(BITS)
+    third = op.choose(BITS, "")
+    types = (first, second, third, op.choose(BITS)) if third else (first, "f16", "f16", second)
+    return product_rule(op, *(_fragment(role, name, shape) for role, name in zip("dabc", types, strict=True)))
+
+
+DECODERS: dict[str, Decoder] = {"wmma": _wmma}

@@ -1,0 +1,99 @@
+"""Where a kernel's variables and functions lie.
+
+An address is a region's number, shifted, plus an offset from the middle of its range. So a
+stray address still tells which allocation it came from.
+"""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from pytest_d4r.devices.cpu.rules import Unsupported, literal
+from pytest_d4r.launch import Array
+from pytest_d4r.ptx.parser import ParsedModule
+from pytest_d4r.ptx.syntax import TYPE_BYTES, Function, Name, Variable, align_up
+
+REGION_BITS = 40
+WINDOWS = {"shared": 1, "local": 2, "const": 3, "param": 4}
+_CODE, FIRST_VARIABLE = 5, 16
+
+
+def region_base(number: int) -> int:
+    return (2 * number + 1) << (REGION_BITS - 1)
+
+
+def generic_base(space: str) -> int:
+    return region_base(WINDOWS[space]) if space in WINDOWS else 0
+
+
+class Layout:
+    """Variables get their places as instructions first name them."""
+
+    def __init__(self, parsed: ParsedModule, entry: Function) -> None:
+        self._parsed = parsed
+        self.functions: dict[int, Function] = {}  # those whose address is taken
+        self.globals: list[Variable] = []
+        self.sizes = {"shared": 0, "const": 0}
+        self.contents: dict[Variable, Array] = {}
+        self.offsets = {
+            parameter: offset
+            for parameter, (offset, _) in zip(entry.parameters, entry.parameter_layout(), strict=True)
+        }
+        self._dynamic_alignment = 16
+
+    @property
+    def dynamic_start(self) -> int:
+        return align_up(self.sizes["shared"], self._dynamic_alignment)
+
+    def is_dynamic(self, variable: Variable) -> bool:
+        if dynamic := variable.space == "shared" and (variable.is_extern or not variable.count):
+            self._dynamic_alignment = max(self._dynamic_alignment, variable.align)
+        return dynamic
+
+    def address(self, variable: Variable) -> int:
+        """In the variable's own state space."""
+        if variable not in self.offsets:
+            if variable.is_extern or variable.type.endswith("ref") or variable.space == "tex":
+                raise Unsupported(f"{variable.name} is set from outside the module")
+            if variable.space == "global":
+                self.offsets[variable] = region_base(FIRST_VARIABLE + len(self.globals))
+                self.globals.append(variable)
+            elif variable.space in self.sizes:
+                self.offsets[variable] = align_up(self.sizes[variable.space], variable.align)
+                self.sizes[variable.space] = self.offsets[variable] + variable.size
+            else:
+                raise Unsupported(f"{variable.name} has no address")
+            if variable.initializer:
+                self.contents[variable] = self._initial_bytes(variable)
+        return self.offsets[variable]
+
+    def function_address(self, function: Function) -> int:
+        address = region_base(_CODE) + 16 * function.start
+        self.functions[address] = function
+        return address
+
+    def _initial_bytes(self, variable: Variable) -> Array:
+        size = TYPE_BYTES[variable.type]
+        data = bytearray((variable.initializer[-1][0] + 1) * size)
+        for index, value in variable.initializer:
+            bits = self._pointer(value) if isinstance(value, Name) else literal(value, variable.type)
+            data[index * size : (index + 1) * size] = (bits % 256**size).to_bytes(size, "little")
+        return np.frombuffer(data, np.uint8)
+
+    def _pointer(self, name: Name) -> int:
+        if name.text in self._parsed.functions:
+            address = self.function_address(self._parsed.functions[name.text])
+        elif target := self._parsed.scope.find(name.text):
+            address = self.address(target) + name.generic * generic_base(target.space)
+        else:
+            raise Unsupported(f"{name.text} is not declared")
+        return (address + name.offset) >> 8 * (name.byte or 0)
+
+
+def frame_layout(variables: Iterable[Variable]) -> tuple[dict[Variable, int], int]:
+    """Offsets of a function's local variables and call parameters, and their total size."""
+    offsets, end = {}, 0
+    for variable in variables:
+        offsets[variable] = align_up(end, variable.align)
+        end = offsets[variable] + variable.size
+    return offsets, end

@@ -1,0 +1,162 @@
+"""Every state space, with each access checked for bounds and alignment."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pytest_d4r.devices.cpu.lanes import Lanes
+from pytest_d4r.devices.cpu.layout import FIRST_VARIABLE, REGION_BITS, WINDOWS, Layout, region_base
+from pytest_d4r.launch import Array, Launch
+from pytest_d4r.ptx.syntax import align_up
+
+_WIDEST = 32  # bytes in one access
+_SPACES = {number: space for space, number in WINDOWS.items()}
+
+
+class Place(NamedTuple):
+    """An address operand's value. The space is "" for a generic address."""
+
+    space: str
+    base: Array
+    offset: int = 0
+
+
+class Region:
+    """`size` bytes, once or for each of several owners (blocks or lanes)."""
+
+    def __init__(self, name: str, size: int, owners: int = 1, *, writable: bool = True) -> None:
+        self.name, self.size, self.writable = name, size, writable
+        self.stride = align_up(max(size, 1), _WIDEST)
+        self.rows = np.zeros((owners, self.stride), np.uint8)
+        self.data = self.rows.reshape(-1)
+
+    def holding(self, content: Array, at: int = 0) -> "Region":
+        self.data[at : at + content.size] = content
+        return self
+
+
+class Access(NamedTuple):
+    positions: Array | slice  # the lanes that reach this region
+    region: Region
+    indices: Array  # in units of the access's size
+
+
+class Memory:
+    def __init__(self, launch: Launch, layout: Layout) -> None:
+        constants = Region("constant memory", layout.sizes["const"], writable=False)
+        self.regions = {WINDOWS["const"]: constants}
+        for number, variable in enumerate(layout.globals, FIRST_VARIABLE):
+            self.regions[number] = Region(f"the variable {variable.name}", variable.size)
+        for variable, content in layout.contents.items():
+            if variable.space == "global":
+                self.regions[layout.offsets[variable] >> REGION_BITS].holding(content)
+            elif variable.space == "const":
+                constants.holding(content, layout.offsets[variable])
+        self.allocations: dict[int, Region] = {}
+        self.addresses: dict[int, int] = {}
+        for number, each in enumerate(launch.allocations, FIRST_VARIABLE + len(layout.globals)):
+            region = Region(each.name or f"allocation {each.index}", launch.padded_size(each))
+            self.regions[number] = self.allocations[each.index] = region.holding(each.before.array)
+            self.addresses[each.index] = region_base(number)
+        self.dynamic_start = layout.dynamic_start
+        static, dynamic = layout.sizes["shared"], launch.shared_bytes
+        self.shared_size = self.dynamic_start + dynamic if dynamic else static
+
+    def set_arguments(self, args: bytes) -> None:
+        region = Region("the kernel's parameters", len(args), writable=False)
+        self.regions[WINDOWS["param"]] = region.holding(np.frombuffer(args, np.uint8))
+
+    def start_batch(self, blocks: int, lanes: int, local_size: int) -> None:
+        self.regions[WINDOWS["shared"]] = Region("shared memory", self.shared_size, blocks)
+        self.regions[WINDOWS["local"]] = Region("local memory", local_size, lanes)
+
+    @property
+    def local(self) -> Region:
+        return self.regions[WINDOWS["local"]]
+
+    def grow_local(self, size: int) -> None:
+        old = self.local
+        if size > old.stride:
+            self.regions[WINDOWS["local"]] = Region(old.name, size, len(old.rows))
+            self.local.rows[:, : old.stride] = old.rows
+        self.local.size = max(size, old.size)
+
+    def load(self, lanes: Lanes, place: Place, dtype: np.dtype[Any], count: int = 1) -> Array:
+        """As (lanes, count), or (1, count) where all lanes read one address."""
+        parts = [
+            (positions, region.data.view(dtype).reshape(-1, count).take(indices, 0, mode="clip"))
+            for positions, region, indices in self.reach(lanes, place, dtype.itemsize * count, "load")
+        ]
+        if len(parts) == 1:
+            return parts[0][1]
+        values = np.empty((lanes.count, count), dtype)
+        for positions, part in parts:
+            values[positions] = part
+        return values
+
+    def store(self, lanes: Lanes, place: Place, values: Sequence[Array]) -> None:
+        rows = as_records(lanes, values)
+        for positions, region, indices in self.reach(lanes, place, rows.itemsize, "store"):
+            chosen = rows[positions]
+            region.data.view(rows.dtype)[indices] = chosen[-len(indices) :]
+
+    def reach(self, lanes: Lanes, place: Place, size: int, verb: str) -> Iterator[Access]:
+        space, base, offset = place
+        if space in WINDOWS:
+            offsets = base.astype(np.uint32, copy=False) + offset % 2**32
+            yield self._access(lanes, slice(None), WINDOWS[space], offsets, size, verb, 0)
+            return
+        base = base.astype(np.uint64, copy=False)
+        number = (int(base[0]) + offset) % 2**64 >> REGION_BITS
+        offsets = base + (offset - region_base(number)) % 2**64
+        region = self.regions.get(number)
+        if region and number >= FIRST_VARIABLE and int(offsets.max()) + size <= region.size:
+            if not int(np.bitwise_or.reduce(offsets)) % size:
+                offsets >>= size.bit_length() - 1
+                yield Access(slice(None), region, offsets.view(np.int64))
+                return
+        addresses = lanes.spread(base + offset % 2**64)
+        numbers = addresses >> REGION_BITS
+        for number in map(int, np.unique(numbers)):
+            here = numbers == number
+            if number not in self.regions or (space and number in _SPACES):
+                address = int(addresses[here.argmax()])
+                raise lanes.fault(here, f"a {verb} of {size} bytes at {address:#x} is out of bounds: no allocation is there")
+            positions, start = np.flatnonzero(here), region_base(number)
+            yield self._access(lanes, positions, number, addresses[positions] - start, size, verb, start)
+
+    def _access(
+        self, lanes: Lanes, positions: Array | slice, number: int, offsets: Array, size: int, verb: str, start: int
+    ) -> Access:
+        region, problem = self.regions[number], ""
+        if int(offsets.max()) + size > region.size:
+            bad, problem = offsets > region.size - size, "out of bounds"
+        elif int(np.bitwise_or.reduce(offsets)) % size:
+            bad, problem = offsets % size != 0, "misaligned"
+        elif verb != "load" and not region.writable:
+            bad, problem = np.ones(1, bool), "read-only"
+        if problem:
+            signed = int(offsets.view(f"i{offsets.itemsize}")[bad.argmax()])
+            address = start + signed if start else signed % 2**32
+            raise lanes.subset(np.arange(lanes.count)[positions]).fault(
+                bad,
+                f"a {verb} of {size} bytes at {address:#x} is {problem}: that is byte {signed:,} "
+                f"of {region.name}, which has {region.size:,}",
+            )
+        indices = (offsets >> size.bit_length() - 1).astype(np.int64)
+        if len(region.rows) > 1:
+            owners = lanes.block if number == WINDOWS["shared"] else lanes.ids
+            indices = indices + owners[positions] * (region.stride // size)
+        return Access(positions, region, indices)
+
+
+def as_records(lanes: Lanes, values: Sequence[Array]) -> Array:
+    """Each lane's values, side by side in one item."""
+    if len(values) == 1:
+        return lanes.spread(values[0].view(f"u{values[0].itemsize}"))
+    rows = np.empty((lanes.count, len(values)), values[0].dtype)
+    for column, value in enumerate(values):
+        rows[:, column] = value
+    size = rows.itemsize * len(values)
+    return rows.reshape(-1).view(f"u{size}" if size <= 8 else f"V{size}")

@@ -1,0 +1,65 @@
+"""Elementary functions of float64, good to about 2**-32.
+
+They are series because libm and NumPy's own kernels differ in the last bit from host to host.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from pytest_d4r.launch import Array
+
+_LN2 = 0.6931471805599453
+_EXP2 = [math.prod([_LN2] * n) / math.factorial(n) for n in range(9)]
+_EXPM1 = [1 / math.factorial(n + 1) for n in range(10)]
+_ATANH = [2 / _LN2 / (2 * n + 1) for n in range(8)]
+_SINE = [(-1) ** n / math.factorial(2 * n + 1) for n in range(9)]
+
+
+def _series(x: Array, coefficients: Sequence[float]) -> Array:
+    total = x * coefficients[-1]
+    for coefficient in coefficients[-2:0:-1]:
+        total += coefficient
+        total *= x
+    total += coefficients[0]
+    return total
+
+
+def exp2(x: Array) -> Array:
+    x = np.clip(x, -200, 200)
+    shifted = x + (1.5 * 2.0**52 + 1023)  # its low bits are the result's biased exponent
+    whole = shifted - (1.5 * 2.0**52 + 1023)
+    result: Array = _series(x - whole, _EXP2) * (shifted.view(np.uint64) << 52).view(np.float64)
+    return result
+
+
+def log2(x: Array) -> Array:
+    mantissa, exponent = np.frexp(x)
+    is_low = mantissa < 0.7071067811865476
+    mantissa, exponent = mantissa * (1 + is_low), exponent - is_low
+    ratio = (mantissa - 1) / (mantissa + 1)
+    usual = exponent + ratio * _series(ratio * ratio, _ATANH)
+    return np.select([x == 0, x < 0, x == np.inf], [-np.inf, np.nan, np.inf], usual)
+
+
+def _sine_of_half_turns(turns: Array) -> Array:
+    whole = np.rint(turns)
+    angle = np.where(whole == 0, turns, turns - whole) * math.pi
+    sine: Array = angle * _series(angle * angle, _SINE) * (1 - 2 * (whole % 2))
+    return sine
+
+
+def sin(x: Array) -> Array:
+    return _sine_of_half_turns(x / math.pi)
+
+
+def cos(x: Array) -> Array:
+    return _sine_of_half_turns(x / math.pi + 0.5)
+
+
+def tanh(x: Array) -> Array:
+    twice = np.minimum(2 * np.abs(x), 80)
+    grown = np.where(twice < 0.5, twice * _series(twice, _EXPM1), exp2(twice / _LN2) - 1)
+    signed: Array = np.copysign(grown / (grown + 2), x)
+    return signed

@@ -1,0 +1,100 @@
+"""Floating-point formats. Values travel as their bits, and round from float32 or float64."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from pytest_d4r.launch import ELEMENTS, Array
+
+ROUNDERS: dict[str, Callable[[Array], Array]] = {
+    "rn": np.rint,
+    "rz": np.trunc,
+    "rm": np.floor,
+    "rp": np.ceil,
+    "rna": lambda x: np.trunc(x + np.copysign(0.5, x)),
+}
+
+
+class Format:
+    def __init__(self, name: str, mantissa: int = 0) -> None:
+        self.name = name
+        self.dtype, self.bits = ELEMENTS[name].dtype, ELEMENTS[name].bits
+        self.signed: np.dtype[Any] = np.dtype(f"i{self.bits.itemsize}")
+        info = ml_dtypes.finfo(self.dtype)
+        self.mantissa: int = mantissa or info.nmant
+        self.min_exponent: int = info.minexp
+        self.largest = (
+            (2 - 2.0**-mantissa) * 2.0 ** (info.maxexp - 1) if mantissa else float(info.max)
+        )
+        self.sign = 1 << (8 * self.bits.itemsize - 1)
+        self.nan = self.sign - 1  # NVIDIA's, in every format but f64
+        self.smallest_normal: int = 1 << info.nmant
+        self.infinity = self.sign - self.smallest_normal
+        self.one = int(np.array(1, self.dtype).view(self.bits))
+        self._is_native = name in ("f32", "f64") and not mantissa
+
+    @cached_property
+    def _table(self) -> Array:
+        return np.arange(2 * self.sign).astype(self.bits).view(self.dtype).astype(np.float32)
+
+    def real(self, bits: Array) -> Array:
+        """As float32, or float64 for f64."""
+        if self.bits.itemsize >= 4:
+            return bits.view(self.dtype)
+        return self._table.take(bits, mode="wrap")
+
+    def double(self, bits: Array) -> Array:
+        return self.real(bits).astype(np.float64, copy=False)
+
+    def is_nan(self, bits: Array) -> Array:
+        return (bits & self.nan) > self.infinity
+
+    def flush(self, bits: Array) -> Array:
+        """Denormals as zeros of their sign."""
+        if ((bits + bits) - 1).min() >= 2 * self.smallest_normal - 1:
+            return bits
+        return bits & (((bits & self.infinity) != 0) * self.bits.type(self.nan) | self.sign)
+
+    def saturate(self, bits: Array) -> Array:
+        """Clamped to [+0, 1], with NaN as 0."""
+        clamped: Array = np.minimum(bits, self.one) * (bits <= self.infinity)
+        return clamped
+
+    def relu(self, bits: Array) -> Array:
+        return bits * (bits < self.sign)
+
+    def round(self, values: Array, mode: str = "rn", *, finite: bool = False) -> Array:
+        """Inexact `values` must be rounded to odd, or be far from this format's ties."""
+        if finite:
+            values = np.clip(values, -self.largest, self.largest)
+        if mode != "rn" or not (self._is_native or self.name == "f16"):
+            values = self.quantize(values, mode)
+        bits = values.astype(self.dtype, copy=False).view(self.bits)
+        if self.name != "f64" and (largest := values.max()) != largest:
+            return np.where(np.isnan(values), self.bits.type(self.nan), bits)
+        return bits
+
+    def quantize(self, values: Array, mode: str, *, denormals: bool = True) -> Array:
+        """The values that this format holds, as float64."""
+        values = values.astype(np.float64, copy=False)
+        step = binade(values, self.min_exponent if denormals else -900) * 2.0**-self.mantissa
+        rounded = ROUNDERS[mode](values / step) * step
+        if (beyond := np.abs(rounded) > self.largest).any():
+            stays = {"rz": True, "rm": values > 0, "rp": values < 0}.get(mode, False)
+            limit = np.where(stays & np.isfinite(values), self.largest, np.inf)
+            return np.where(beyond, np.copysign(limit, values), rounded)
+        return rounded
+
+
+def binade(values: Array, least: int) -> Array:
+    """The largest power of two in each float64's magnitude, and at least 2**least."""
+    powers = (values.view(np.uint64) & np.uint64(0x7FF << 52)).view(np.float64)
+    return np.minimum(np.maximum(powers, 2.0**least), 2.0**1023)
+
+
+FORMATS = {name: Format(name) for name in ("f16", "bf16", "f32", "f64", "e4m3", "e5m2")}
+FORMATS["tf32"] = Format("f32", mantissa=10)
+F16, F32, F64 = FORMATS["f16"], FORMATS["f32"], FORMATS["f64"]

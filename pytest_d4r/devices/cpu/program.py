@@ -1,0 +1,191 @@
+"""Prepares one kernel, and the functions that it calls, to be run."""
+
+import gc
+from collections import defaultdict
+from collections.abc import Callable
+from functools import lru_cache
+
+import numpy as np
+
+from pytest_d4r.devices.cpu import control
+from pytest_d4r.devices.cpu.binding import Binder, Reader, Writer
+from pytest_d4r.devices.cpu.flow import (
+    Action,
+    Branch,
+    Call,
+    Collective,
+    Leave,
+    Routine,
+    Segment,
+    Step,
+    WayOut,
+    rank_segments,
+)
+from pytest_d4r.devices.cpu.instructions import DECODERS
+from pytest_d4r.devices.cpu.lanes import Lanes
+from pytest_d4r.devices.cpu.layout import Layout
+from pytest_d4r.devices.cpu.lifetimes import Lifetimes
+from pytest_d4r.devices.cpu.rules import Kind, Opcode, Rule, Unsupported
+from pytest_d4r.ptx.parser import ParsedModule
+from pytest_d4r.ptx.syntax import Function, Instruction, Name, Operand, Vector, align_up
+
+
+class Program:
+    def __init__(self, parsed: ParsedModule, kernel: str) -> None:
+        self.parsed = parsed
+        self.entry = parsed.entry(kernel)
+        self.layout = Layout(parsed, self.entry)
+        self.routines: dict[Function, Routine] = {}
+        self.problems: list[tuple[Instruction, str]] = []
+        pending = [self.entry]
+        was_collecting = gc.isenabled()
+        gc.disable()  # with this many new closures it would take half of the time
+        try:
+            while pending:
+                builder = _RoutineBuilder(self, function := pending.pop())
+                self.routines[function] = builder.build()
+                wanted = dict.fromkeys([*pending, *builder.callees, *self.layout.functions.values()])
+                pending = [f for f in wanted if f not in self.routines and f.body_span and not f.is_entry]
+        finally:
+            if was_collecting:
+                gc.enable()
+
+
+def unsupported(parsed: ParsedModule, kernel: str) -> list[dict[str, int | str]]:
+    return [
+        {"line": instruction.line, "instruction": parsed.statement(instruction), "reason": reason}
+        for instruction, reason in Program(parsed, kernel).problems
+    ]
+
+
+@lru_cache(maxsize=4096)
+def rule_for(opcode: str, shapes: tuple[int | str, ...]) -> tuple[Rule, list[str]]:
+    op = Opcode(opcode, shapes)
+    if op.name not in DECODERS:
+        raise Unsupported("the instruction is not known")
+    rule = DECODERS[op.name](op)
+    op.finish()
+    kinds = rule.operands.split()
+    if (wanted := len(kinds) + bool(rule.result)) != len(shapes):
+        raise Unsupported(f"it takes {wanted} operands")
+    return rule, kinds
+
+
+def _shape(operand: Operand) -> int | str:
+    if type(operand) is Name:
+        return operand.text.partition(".")[2] or 0
+    return len(operand.items) if type(operand) is Vector else 0
+
+
+class _RoutineBuilder:
+    def __init__(self, program: Program, function: Function) -> None:
+        self._program, self._function = program, function
+        self._body = program.parsed.body(function)
+        self._binder = Binder(program.parsed, function, program.layout)
+        self._routine = Routine(function.start, align_up(self._binder.frame_size, 32))
+        self._labelled: dict[int, Segment] = defaultdict(lambda: Segment(self._routine))
+        self._lifetimes = Lifetimes()
+        self.callees: list[Function] = []
+
+    def build(self) -> Routine:
+        routine, binder, function = self._routine, self._binder, self._function
+        instructions = self._body.instructions
+        if not function.is_entry:
+            routine.parameters = [control.bytes_writer(Name(p.name), binder) for p in function.parameters]
+            routine.results = [control.bytes_reader(Name(r.name), binder) for r in function.results]
+            self._lifetimes.keep(binder.reads + binder.writes)
+        labels = {index for scope in self._body.scopes for index in scope.labels.values()}
+        routine.segments.append(Segment(routine))
+        for index, instruction in enumerate(instructions):
+            if index in labels:
+                self._continue_in(self._labelled[index])
+                self._lifetimes.pass_label()
+            binder.scope, binder.reads, binder.writes = instruction.scope, [], []
+            try:
+                self._add(instruction)
+            except Unsupported as error:
+                self._program.problems.append((instruction, str(error)))
+        self._continue_in(self._labelled[len(instructions)])
+        routine.segments[-1].way_out = Leave(function.is_entry)
+        routine.live_registers = self._lifetimes.place_frees()
+        rank_segments(routine.segments)
+        return routine
+
+    def _continue_in(self, segment: Segment) -> None:
+        self._routine.segments[-1].following = segment
+        self._routine.segments.append(segment)
+
+    def _end_segment(self, way_out: WayOut, source: Instruction, following: Segment) -> None:
+        last = self._routine.segments[-1]
+        last.way_out, last.source = way_out, source
+        self._continue_in(following)
+
+    def _add(self, instruction: Instruction) -> None:
+        binder, guard = self._binder, instruction.guard
+        if self._program.parsed.address_bits != 64:
+            raise Unsupported("the module has 32-bit addresses")
+        made = self._decode(instruction)
+        condition = binder.reader(guard, "pred") if guard else None
+        # Under a guard, some lanes keep the old value.
+        reads = binder.reads + binder.writes if guard else binder.reads
+        if callable(made):
+            step = Step(_guarded(made, condition) if condition else made, instruction)
+            self._routine.segments[-1].steps.append(step)
+            self._lifetimes.use(reads, binder.writes, step)
+            return
+        after = Segment(self._routine)
+        if isinstance(made, Branch):
+            made.condition = condition
+        elif condition:
+            skip = Branch(after, lambda lanes: ~condition(lanes))
+            self._end_segment(skip, instruction, Segment(self._routine))
+        if isinstance(made, Call) and isinstance(made.callee, Function):
+            self.callees.append(made.callee)
+        self._end_segment(made, instruction, after)
+        self._lifetimes.use(reads, binder.writes, after)
+
+    def _decode(self, instruction: Instruction) -> Action | WayOut:
+        binder, opcode, operands = self._binder, instruction.opcode, instruction.operands
+        name = opcode.partition(".")[0]
+        if name == "call" and Name("__assertfail") in operands:
+            opcode, operands = "trap", ()
+        elif name in control.NAMES and ".warp" not in opcode:
+            op, functions = Opcode(opcode, ()), self._program.parsed.functions
+            made = control.way_out(op, operands, binder, functions, self._labelled.__getitem__)
+            op.finish()
+            return made
+        if binder.has_vectors:
+            operands = tuple(map(binder.expand, operands))
+        rule, kinds = rule_for(opcode, tuple(map(_shape, operands)))
+        readers = list(map(binder.reader, operands[bool(rule.result) :], kinds))
+        writer = binder.writer(operands[0], rule.result) if rule.result else None
+        if rule.kind in (Kind.WARP, Kind.MEMBERS):
+            return Collective(rule, readers, writer)
+        if rule.kind is Kind.POLL:
+            self._routine.segments[-1].polls = True
+        return _action(rule.function, readers if rule.kind is Kind.PURE else [_itself, *readers], writer)
+
+
+def _itself(lanes: Lanes) -> Lanes:
+    return lanes
+
+
+def _action(function: Callable[..., None], readers: list[Reader], write: Writer | None) -> Action:
+    if write is None:
+        return lambda lanes: function(*[read(lanes) for read in readers])
+    if len(readers) == 2:
+        first, second = readers
+        return lambda lanes: write(lanes, function(first(lanes), second(lanes)))
+    return lambda lanes: write(lanes, function(*[read(lanes) for read in readers]))
+
+
+def _guarded(action: Action, condition: Reader) -> Action:
+    def run(lanes: Lanes) -> None:
+        holds = condition(lanes)
+        if (count := np.count_nonzero(holds)) == len(holds):
+            action(lanes)
+        elif count:
+            action(part := lanes.subset(np.flatnonzero(holds)))
+            part.write_back()
+
+    return run

@@ -1,0 +1,55 @@
+"""Warp instructions whose lanes arrive at different times, or by different paths."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from pytest_d4r.devices.cpu.flow import Collective
+from pytest_d4r.devices.cpu.lanes import WARP, Lanes
+from pytest_d4r.devices.cpu.rules import Kind
+from pytest_d4r.launch import Array
+
+Party = tuple[Lanes, Collective]
+
+
+def run_together(lanes: Lanes, collective: Collective) -> None:
+    result = collective.rule.function(lanes, *[read(lanes) for read in collective.operands])
+    if collective.result:
+        collective.result(lanes, result)
+
+
+def complete(parties: Sequence[Party], alive: Array) -> list[Array]:
+    """For each party, which lanes have all their live partners among the parties."""
+    here = np.zeros_like(alive)
+    for lanes, _ in parties:
+        here[lanes.ids] = True
+    absent = np.packbits(alive & ~here, bitorder="little").view(np.uint32)
+    answers = []
+    for lanes, collective in parties:
+        missing = absent.take(lanes.ids // WARP)
+        if collective.rule.kind is Kind.MEMBERS:
+            missing &= collective.operands[-1](lanes)
+        answers.append(missing == 0)
+    return answers
+
+
+def run_across(parties: Sequence[Party]) -> None:
+    """One exchange between lanes that stand at different copies of an instruction."""
+    if len(parties) == 1:
+        run_together(*parties[0])
+        return
+    ids = np.concatenate([lanes.ids for lanes, _ in parties])
+    order, (first, collective) = np.argsort(ids), parties[0]
+    union = Lanes(first.batch, ids[order])
+    columns = zip(*([p.spread(read(p)) for read in c.operands] for p, c in parties), strict=True)
+    result = collective.rule.function(union, *(np.concatenate(each)[order] for each in columns))
+
+    def share(value: Any, positions: Array) -> Any:
+        if isinstance(value, tuple):
+            return [share(each, positions) for each in value]
+        return union.spread(value)[positions]
+
+    for lanes, own in parties:
+        if own.result:
+            own.result(lanes, share(result, np.searchsorted(union.ids, lanes.ids)))

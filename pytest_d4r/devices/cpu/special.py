@@ -1,0 +1,61 @@
+"""Special registers."""
+
+from collections.abc import Callable
+from functools import partial
+from math import prod
+
+import numpy as np
+
+from pytest_d4r.devices.cpu.lanes import Lanes
+from pytest_d4r.launch import Array
+
+Reader = Callable[[Lanes], Array]
+
+
+def _thread_index(axis: int, lanes: Lanes) -> Array:
+    sides = lanes.batch.launch.block
+    if sides[axis] == 1:
+        return np.zeros(1, np.uint32)
+    row = lanes.thread // prod(sides[:axis])
+    return row - row // sides[axis] * sides[axis]
+
+
+def _block_index(axis: int, lanes: Lanes) -> Array:
+    batch, sides = lanes.batch, lanes.batch.launch.grid
+    numbers = np.arange(batch.first_block, batch.first_block + batch.blocks)
+    indices = (numbers // prod(sides[:axis]) % sides[axis]).astype(np.uint32)
+    return indices[:1] if indices.min() == indices.max() else indices.take(lanes.block)
+
+
+def _block_side(axis: int, lanes: Lanes) -> Array:
+    return np.array([lanes.batch.launch.block[axis]])
+
+
+def _grid_side(axis: int, lanes: Lanes) -> Array:
+    return np.array([lanes.batch.launch.grid[axis]])
+
+
+_AXES = {"tid": _thread_index, "ctaid": _block_index, "ntid": _block_side, "nctaid": _grid_side}
+
+SPECIAL: dict[str, Reader] = {
+    **{
+        f"%{name}.{letter}": partial(read, axis)
+        for name, read in _AXES.items()
+        for axis, letter in enumerate("xyz")
+    },
+    "%laneid": lambda lanes: lanes.lane,
+    "%warpid": lambda lanes: lanes.thread >> 5,
+    "%lanemask_eq": lambda lanes: 1 << lanes.lane,
+    "%lanemask_lt": lambda lanes: (1 << lanes.lane) - 1,
+    "%lanemask_le": lambda lanes: (2 << lanes.lane) - 1,
+    "%lanemask_ge": lambda lanes: ~((1 << lanes.lane) - 1),
+    "%lanemask_gt": lambda lanes: ~((2 << lanes.lane) - 1),
+    "%dynamic_smem_size": lambda lanes: np.array([lanes.batch.launch.shared_bytes]),
+    # This device is one multiprocessor, whose clock counts instructions.
+    "%smid": lambda lanes: np.array([0]),
+    "%nsmid": lambda lanes: np.array([1]),
+    "%nwarpid": lambda lanes: np.array([64]),
+    **dict.fromkeys(
+        ("%clock", "%clock64", "%globaltimer"), lambda lanes: np.array([lanes.batch.clock])
+    ),
+}
