@@ -22,7 +22,12 @@ def libdevice():
                 "name": function + suffix,
                 "defines": {"FUNCTION": function + suffix, "TESTED_TYPE": real},
                 "buffers": _buffers(_TYPES[real], 1024, 8, "a", "b", "out"),
-                "launch": {"kernel": "evaluate", "grid": 8, "block": 128, "args": ["a", "b", "out"]},
+                "launch": {
+                    "kernel": "evaluate",
+                    "grid": 8,
+                    "block": 128,
+                    "args": ["a", "b", "out"],
+                },
             }
 
 

@@ -12,6 +12,8 @@ from suites.conformance.form import Form
 from suites.conformance.values import KINDS
 
 PROGRAMS, LENGTH, POOL = 200, 24, 4
+_NANS = {"f16": "0x7FFF", "f32": "0x7FFFFFFF", "f64": "0x7FFFFFFFFFFFFFFF"}
+_NEVER_GUARDED = ("testp.", "set.")  # ptxas 13.0 loses their guards
 _LOOSE = re.compile(r"approx|full|^fns|^bf[ei]\.|^(add|sub|mul)(\.ftz|\.sat)*\.b?f|\+")
 
 
@@ -25,7 +27,9 @@ def launches(first=0, count=PROGRAMS):
     for seed in range(first, first + count):
         body = "\n".join(_program(random.Random(seed), forms))
         operands = "f16*4 f32*4 f64*4 s32*4 s64*4"
-        yield Form(f"sequence-{seed}", f"u64*{LENGTH}", operands, body, lanes=128, sm=90).launch(seed, 1)
+        yield Form(f"sequence-{seed}", f"u64*{LENGTH}", operands, body, lanes=128, sm=90).launch(
+            seed, 1
+        )
 
 
 def _program(chance, forms):
@@ -48,12 +52,20 @@ def _program(chance, forms):
                 closers[end] = [f"past{step}:"]
             else:
                 yield f"and.b32 turns, {chance.choice(pools['b32'])}, 3; again{step}:"
-                closers[end] = [f"setp.ne.u32 p0, turns, 0; sub.u32 turns, turns, 1; @p0 bra again{step};"]
+                closers[end] = [
+                    f"setp.ne.u32 p0, turns, 0; sub.u32 turns, turns, 1; @p0 bra again{step};"
+                ]
         form = chance.choice(forms)
         kinds = [KINDS[kind].register for kind in (form.results, *form.operands.split())]
         target, *sources = (chance.choice(pools[kind]) for kind in kinds)
-        guard = f"@{chance.choice(('', '!'))}{chance.choice(pools['pred'])} " * (chance.random() < 0.2)
+        guard = f"@{chance.choice(('', '!'))}{chance.choice(pools['pred'])} " * (
+            chance.random() < 0.2
+        )
+        guard *= not form.name.startswith(_NEVER_GUARDED)
         yield f"{guard}{form.name} {', '.join([target, *sources])};"
+        if form.results in _NANS:  # which NaN comes out depends on how ptxas orders the operands
+            nan, width = _NANS[form.results], kinds[0]
+            yield f"setp.nan.{form.results} p0, {target}, {target}; @p0 mov.{width} {target}, {nan};"
         if kinds[0] == "pred":
             yield f"selp.b64 d{step}, 1, 0, {target};"
         else:

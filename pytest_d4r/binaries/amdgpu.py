@@ -15,8 +15,17 @@ from pytest_d4r.support import limits
 from pytest_d4r.support.files import read_bytes
 
 TARGETS = {
-    "gfx1100": 65, "gfx1101": 70, "gfx1102": 71, "gfx1103": 68, "gfx1150": 67, "gfx1151": 74,
-    "gfx1152": 85, "gfx1153": 88, "gfx1154": 87, "gfx1200": 72, "gfx1201": 78,
+    "gfx1100": 65,
+    "gfx1101": 70,
+    "gfx1102": 71,
+    "gfx1103": 68,
+    "gfx1150": 67,
+    "gfx1151": 74,
+    "gfx1152": 85,
+    "gfx1153": 88,
+    "gfx1154": 87,
+    "gfx1200": 72,
+    "gfx1201": 78,
 }
 _MACHINE = (0xE0).to_bytes(2, "little")
 _METADATA_NOTE = 32

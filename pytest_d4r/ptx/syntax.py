@@ -6,9 +6,22 @@ from typing import NamedTuple, TypeAlias
 
 TYPE_BYTES = {
     **{f"{kind}{8 * size}": size for kind in "bus" for size in (1, 2, 4, 8)},
-    "f16": 2, "bf16": 2, "f16x2": 4, "bf16x2": 4, "f32": 4, "tf32": 4, "f64": 8, "b128": 16,
-    "u16x2": 4, "s16x2": 4, "e4m3x2": 2, "e5m2x2": 2, "pred": 1,
-    "texref": 8, "surfref": 8, "samplerref": 8,
+    "f16": 2,
+    "bf16": 2,
+    "f16x2": 4,
+    "bf16x2": 4,
+    "f32": 4,
+    "tf32": 4,
+    "f64": 8,
+    "b128": 16,
+    "u16x2": 4,
+    "s16x2": 4,
+    "e4m3x2": 2,
+    "e5m2x2": 2,
+    "pred": 1,
+    "texref": 8,
+    "surfref": 8,
+    "samplerref": 8,
 }
 
 

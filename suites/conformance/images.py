@@ -62,7 +62,9 @@ def forms():
                     plain, f"{label}-{mode}", "f32*4", place, stored, filter=mode, **sampler
                 )
             yield _texture("tld4.r.2d.v4.f32.f32", label, "f32*4", place, stored, **sampler)
-            yield _texture("tex.2d.v4.f32.s32", label, "f32*4", "index", stored, **sampler)
+            for variant, tail in (("tex", ""), ("tex.base", ""), ("tex.level", ", 0")):
+                opcode = f"{variant}.2d.v4.f32.s32"
+                yield _texture(opcode, label, "f32*4", "index", stored, tail, **sampler)
     yield _texture(plain, "wrap-mirror", "f32*4", "place", stored, address=["wrap", "mirror"])
     for name in ("f16", "f32"):
         yield _texture(

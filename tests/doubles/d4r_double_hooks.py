@@ -123,7 +123,9 @@ def _run_kernel(text, name, shape, parameters, objects, count):
         args = args.ljust(offset, b"\0") + ctypes.string_at(parameters[index], size)
     words = {at: int.from_bytes(args[at : at + 8], "little") for at in range(0, len(args) - 7, 8)}
     allocations, pointers, textures, surfaces, written = [], [], [], [], {}
-    for kind, key, size, array, u, v, mode, flags in (objects[8 * n : 8 * n + 8] for n in range(count)):
+    for kind, key, size, array, u, v, mode, flags in (
+        objects[8 * n : 8 * n + 8] for n in range(count)
+    ):
         offsets = tuple(at for at, word in words.items() if key <= word <= key + size)
         if kind == 1:
             pointers += [model.Pointer(at, key, words[at] - key) for at in offsets]
@@ -134,7 +136,9 @@ def _run_kernel(text, name, shape, parameters, objects, count):
             written[offsets[0]] = _host(data, image.size)
             blob = model.Blob.of(written[offsets[0]])
             if kind == 2:
-                textures.append(model.Texture(offsets, image, blob, model.Sampler((u, v), mode, flags)))
+                textures.append(
+                    model.Texture(offsets, image, blob, model.Sampler((u, v), mode, flags))
+                )
             else:
                 surfaces.append(model.Surface(offsets, image, before=blob))
     resources = map(tuple, (allocations, pointers, textures, surfaces))

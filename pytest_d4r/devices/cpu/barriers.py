@@ -43,7 +43,9 @@ class Barriers:
         key, count = self._key[ids], len(self._passed)
         arrived = self._passed + np.bincount(key, self._shares(ids), count)
         live_warps = self._alive.reshape(self._batch.blocks, -1, WARP).any(axis=2).sum(axis=1)
-        needed = np.where(self._needed[ids], self._needed[ids], live_warps[key // _PER_BLOCK] * WARP)
+        needed = np.where(
+            self._needed[ids], self._needed[ids], live_warps[key // _PER_BLOCK] * WARP
+        )
         done = arrived[key] > needed - 0.5
         self._passed[key[done]] = 0
         self._waiting[ids[done]] = False
@@ -56,5 +58,9 @@ class Barriers:
     def outcome(self, ids: Array, reduction: str) -> Array:
         """Of `bar.red`, for lanes that the last `release` let go."""
         ayes, voters = self._ayes[self._key[ids]], self._voters[self._key[ids]]
-        outcomes: dict[str, Array] = {"popc": ayes.astype(np.uint32), "and": ayes == voters, "or": ayes > 0}
+        outcomes: dict[str, Array] = {
+            "popc": ayes.astype(np.uint32),
+            "and": ayes == voters,
+            "or": ayes > 0,
+        }
         return outcomes[reduction]

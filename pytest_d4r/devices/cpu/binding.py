@@ -1,6 +1,8 @@
 """Ties a rule's operands to registers, constants and addresses."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -27,11 +29,38 @@ from pytest_d4r.ptx.syntax import (
 
 Reader = Callable[[Lanes], Any]
 Writer = Callable[[Lanes, Any], None]
+_SINK = Name("_")
 _COMPONENTS = dict(zip("xyzwrgba", "01230123", strict=True))
 
 
 def _discard(lanes: Lanes, value: Any) -> None:
     pass
+
+
+# Bound with `partial`, which is much cheaper to make than a closure. Long kernels need many.
+def _read(slot: int, dtype: np.dtype[Any], lanes: Lanes) -> Any:
+    return lanes[slot].view(dtype)
+
+
+def _read_low_part(slot: int, dtype: np.dtype[Any], lanes: Lanes) -> Any:
+    return lanes[slot].view(f"u{slot % SLOT_STEP}").astype(dtype)
+
+
+def _write(slot: int, lanes: Lanes, value: Any) -> None:
+    lanes[slot] = value
+
+
+def _write_extended(slot: int, dtype: np.dtype[Any], lanes: Lanes, value: Any) -> None:
+    lanes[slot] = value.view(dtype).astype(f"{dtype.kind}{slot % SLOT_STEP}")
+
+
+def _write_each(writers: list[Writer], lanes: Lanes, values: Sequence[Any]) -> None:
+    for write, value in zip(writers, values, strict=True):
+        write(lanes, value)
+
+
+def _constant(value: Any, lanes: Lanes) -> Any:
+    return value
 
 
 class Binder:
@@ -41,7 +70,9 @@ class Binder:
         self._parsed, self.layout, self.function = parsed, layout, function
         scopes = parsed.body(function).scopes
         self.scope = scopes[0]
-        declared = [v for scope in scopes for v in (*scope.variables.values(), *scope.ranges.values())]
+        declared = [
+            v for scope in scopes for v in (*scope.variables.values(), *scope.ranges.values())
+        ]
         self.frame, self.frame_size = frame_layout(
             v for v in declared if v.space in ("local", "param") and v not in layout.offsets
         )
@@ -50,7 +81,7 @@ class Binder:
         self.writes: list[int] = []
         self.slots: dict[tuple[Variable, str], int] = {}
         self._known: dict[tuple[Scope, str], int | None] = {}
-        self._readers: dict[tuple[int | Number, str], Reader] = {}
+        self._readers: dict[tuple[int, str], Reader] = {}
 
     def expand(self, operand: Operand) -> Operand:
         """A vector register as its components, and a .b128 one as its halves."""
@@ -71,86 +102,75 @@ class Binder:
                 size = 0 if variable.type == "pred" else min(TYPE_BYTES[variable.type], 8)
                 if _parts(variable) > 1:
                     name = f"{name}.{_COMPONENTS.get(part, part)}"
-                slot = self.slots.setdefault((variable, name), (len(self.slots) + 1) * SLOT_STEP + size)
+                slot = self.slots.setdefault(
+                    (variable, name), (len(self.slots) + 1) * SLOT_STEP + size
+                )
             self._known[key] = slot
         return self._known[key]
 
     def reader(self, operand: Operand, kind: str) -> Reader:
-        if kind in DTYPES:
-            return self._scalar(operand, kind)
+        if kind not in DTYPES:
+            return self._compound(operand, kind)
+        if type(operand) is Number:
+            dtype = DTYPES[kind]
+            return partial(
+                _constant,
+                np.frombuffer(literal(operand, kind).to_bytes(dtype.itemsize, "little"), dtype),
+            )
+        if type(operand) is not Name:
+            raise Unsupported(f"{spell(operand)} is not a .{kind}")
+        if operand.negated or operand.offset or (slot := self.slot(operand.text)) is None:
+            return self._derived(operand, kind)
+        self.reads.append(slot)
+        if not (read := self._readers.get((slot, kind))):
+            how = _read_low_part if _is_wider(operand, slot, kind) else _read
+            read = self._readers[slot, kind] = partial(how, slot, DTYPES[kind])
+        return read
+
+    def _derived(self, name: Name, kind: str) -> Reader:
+        if name.negated:
+            if kind != "pred":
+                raise Unsupported("only a predicate can be negated")
+            plain = self.reader(Name(name.text), kind)
+            return lambda lanes: ~plain(lanes)
+        if name.offset:
+            base, step = self.reader(Name(name.text), kind), self.reader(Number(name.offset), kind)
+            return lambda lanes: base(lanes) + step(lanes)
+        source, dtype = SPECIAL.get(name.text) or self._address_of(name.text)[1], DTYPES[kind]
+        return lambda lanes: source(lanes).astype(dtype, copy=False)
+
+    def _compound(self, operand: Operand, kind: str) -> Reader:
         if kind[0] == "[":
             return self._place(operand, kind[1:-1])
         if kind[0] == "<":
             if not (isinstance(operand, Address) and operand.base and len(operand.rest) == 1):
                 raise Unsupported("expected [handle, {x, y}]")
-            handle, place = self._scalar(operand.base, "u64"), self.reader(operand.rest[0], kind[1:-1])
+            handle, place = (
+                self.reader(operand.base, "u64"),
+                self.reader(operand.rest[0], kind[1:-1]),
+            )
             return lambda lanes: (handle(lanes), *place(lanes))
         element, items = _items(operand, kind)
-        readers = [self._scalar(item, element) for item in items]
+        readers = [self.reader(item, element) for item in items]
         return lambda lanes: [read(lanes) for read in readers]
 
     def writer(self, operand: Operand, kind: str) -> Writer:
-        if kind in DTYPES:
-            return self._register_writer(operand, kind)
         if "|" in kind:
-            pair = (operand.first, operand.second) if isinstance(operand, Pair) else (operand, Name("_"))
-            writers = [self.writer(*each) for each in zip(pair, kind.split("|"), strict=True)]
-        else:
+            pair = (
+                (operand.first, operand.second) if isinstance(operand, Pair) else (operand, _SINK)
+            )
+            return partial(_write_each, list(map(self.writer, pair, kind.split("|"))))
+        if kind not in DTYPES:
             element, items = _items(operand, kind)
-            writers = [self._register_writer(item, element) for item in items]
-
-        def write_all(lanes: Lanes, values: Sequence[Any]) -> None:
-            for write, value in zip(writers, values, strict=True):
-                write(lanes, value)
-
-        return write_all
-
-    def _register_writer(self, operand: Operand, kind: str) -> Writer:
-        if not isinstance(operand, Name) or (slot := self.slot(operand.text)) is None:
-            if operand == Name("_"):
+            return partial(_write_each, list(map(self.writer, items, repeat(element))))
+        if type(operand) is not Name or (slot := self.slot(operand.text)) is None:
+            if operand == _SINK:
                 return _discard
             raise Unsupported(f"{spell(operand)} is not a declared register")
         self.writes.append(slot)
-        dtype, size = DTYPES[kind], _checked_size(operand, slot, kind)
-        if size <= dtype.itemsize:
-            return lambda lanes, value: lanes.__setitem__(slot, value)
-        wide = np.dtype(f"{dtype.kind}{size}")
-        return lambda lanes, value: lanes.__setitem__(slot, value.view(dtype).astype(wide))
-
-    def _scalar(self, operand: Operand, kind: str) -> Reader:
-        dtype = DTYPES[kind]
-        if isinstance(operand, Number):
-            if isinstance(operand.value, float) or (operand, kind) not in self._readers:
-                bits = np.array([literal(operand, kind)], f"u{dtype.itemsize}").view(dtype)
-                if isinstance(operand.value, float):  # 1.0 == 1 and -0.0 == 0.0, so it is no key
-                    return lambda lanes: bits
-                self._readers[operand, kind] = lambda lanes: bits
-            return self._readers[operand, kind]
-        if not isinstance(operand, Name):
-            raise Unsupported(f"{spell(operand)} is not a .{kind}")
-        if (slot := self.slot(operand.text)) is None:
-            source = SPECIAL.get(operand.text) or self._address_of(operand.text)[1]
-            read: Reader = lambda lanes: source(lanes).astype(dtype, copy=False)  # noqa: E731
-        else:
-            self.reads.append(slot)
-            read = self._readers.get((slot, kind)) or self._register_reader(operand, slot, kind)
-        if operand.negated:
-            if kind != "pred":
-                raise Unsupported("only a predicate can be negated")
-            return lambda lanes: ~read(lanes)
-        if operand.offset:
-            step = self._scalar(Number(operand.offset), kind)
-            return lambda lanes: read(lanes) + step(lanes)
-        return read
-
-    def _register_reader(self, operand: Name, slot: int, kind: str) -> Reader:
-        dtype, size = DTYPES[kind], _checked_size(operand, slot, kind)
-        if size > dtype.itemsize:
-            stored = np.dtype(f"u{size}")
-            self._readers[slot, kind] = lambda lanes: lanes[slot].view(stored).astype(dtype)
-        else:
-            self._readers[slot, kind] = lambda lanes: lanes[slot].view(dtype)
-        return self._readers[slot, kind]
+        if _is_wider(operand, slot, kind):
+            return partial(_write_extended, slot, DTYPES[kind])
+        return partial(_write, slot)
 
     def _address_of(self, name: str) -> tuple[str, Reader]:
         variable = self.scope.find(name)
@@ -173,13 +193,13 @@ class Binder:
             raise Unsupported(f"{spell(operand)} is not an address")
         name, offset = operand.base, operand.offset
         if name and (slot := self.slot(name.text)) is not None:
-            base = self._scalar(name, f"u{8 * max(slot % SLOT_STEP, 1)}")
+            base = self.reader(name, f"u{8 * max(slot % SLOT_STEP, 1)}")
             if space == "param" and not self.function.is_entry:
                 space = "local"  # a function's parameters live in its frame
         elif name:
             space, base = self._address_of(name.text)
         else:
-            base = self._scalar(Number(0), "u64")
+            base = self.reader(Number(0), "u64")
         match operand.rest:
             case (Number(int(index)),) if name and (array := self.scope.find(name.text)):
                 offset += index * TYPE_BYTES[array.type] * array.vector
@@ -200,8 +220,8 @@ def _items(operand: Operand, kind: str) -> tuple[str, tuple[Operand, ...]]:
     return element, items
 
 
-def _checked_size(operand: Name, slot: int, kind: str) -> int:
+def _is_wider(operand: Name, slot: int, kind: str) -> bool:
     size = slot % SLOT_STEP
     if (size == 0) != (kind == "pred") or 0 < size < TYPE_BYTES[kind]:
         raise Unsupported(f"the register {operand.text} cannot hold a .{kind}")
-    return size
+    return size > TYPE_BYTES[kind]

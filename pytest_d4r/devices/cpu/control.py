@@ -51,7 +51,11 @@ def _barrier(op: Opcode, operands: list[Operand], binder: Binder) -> Barrier:
     if mode == "red" and len(operands) >= 3:
         how = op.choose(("popc", "and", "or"))
         result = op.choose(("u32",) if how == "popc" else ("pred",))
-        reduction = how, binder.reader(operands.pop(), "pred"), binder.writer(operands.pop(0), result)
+        reduction = (
+            how,
+            binder.reader(operands.pop(), "pred"),
+            binder.writer(operands.pop(0), result),
+        )
     if len(operands) > 2 or (mode == "red" and not reduction):
         raise Unsupported("these are not its operands")
     number, *threads = (binder.reader(each, "u32") for each in operands)
@@ -59,7 +63,11 @@ def _barrier(op: Opcode, operands: list[Operand], binder: Binder) -> Barrier:
 
 
 def _call(
-    name: str, results: tuple[Operand, ...], rest: list[Operand], binder: Binder, functions: dict[str, Function]
+    name: str,
+    results: tuple[Operand, ...],
+    rest: list[Operand],
+    binder: Binder,
+    functions: dict[str, Function],
 ) -> Call:
     arguments = rest[0].items if rest and isinstance(rest[0], Vector) else ()
     callee = None if binder.slot(name) else functions.get(name)
@@ -93,10 +101,14 @@ def _registers(operand: Operand, binder: Binder) -> tuple[Vector, str]:
 def bytes_reader(operand: Operand, binder: Binder, literal_type: str = "b64") -> Reader:
     if span := _in_frame(operand, binder):
         start, size = span
-        return lambda lanes: (
-            lanes.memory.local.rows[lanes.ids, lanes.frame + start : lanes.frame + start + size]
-        )
-    vector, kind = (Vector((operand,)), literal_type) if isinstance(operand, Number) else _registers(operand, binder)
+        return lambda lanes: lanes.memory.local.rows[
+            lanes.ids, lanes.frame + start : lanes.frame + start + size
+        ]
+    vector, kind = (
+        (Vector((operand,)), literal_type)
+        if isinstance(operand, Number)
+        else _registers(operand, binder)
+    )
     read = binder.reader(vector, f"{kind}*{len(vector.items)}")
     return lambda lanes: (
         np.ascontiguousarray(as_records(lanes, read(lanes))).view(np.uint8).reshape(lanes.count, -1)

@@ -18,7 +18,7 @@ from pytest_d4r.ptx.parser import parse
 from pytest_d4r.ptx.syntax import align_up
 from pytest_d4r.support import progress
 
-_BATCH_LANES = 16_384  # enough to hide Python's overhead, and few enough to stay in cache
+_BATCH_LANES = 32_768  # enough to hide Python's overhead, and few enough to stay in cache
 _BATCH_BYTES = 512 << 20
 _MOST_THREADS = 1024
 _PROGRESS_SECONDS = 5
@@ -51,7 +51,12 @@ class CpuDevice:
             memory.set_arguments(launch.bound_args(memory.addresses, images.handles))
             try:
                 with np.errstate(all="ignore"):
-                    self._run_grid(program, Batch(launch, 0, 0, memory, images), lanes, _Watch(launch, started, timeout))
+                    self._run_grid(
+                        program,
+                        Batch(launch, 0, 0, memory, images),
+                        lanes,
+                        _Watch(launch, started, timeout),
+                    )
                 break
             except StackFull:
                 lanes //= 8
@@ -66,7 +71,13 @@ class CpuDevice:
         step = max(1, min(most_lanes // block_lanes, fitting * most_lanes // _BATCH_LANES))
         self.thread_instructions = 0
         for watch.blocks_done in range(0, blocks, step):
-            batch = Batch(launch, watch.blocks_done, min(step, blocks - watch.blocks_done), memory, empty.images)
+            batch = Batch(
+                launch,
+                watch.blocks_done,
+                min(step, blocks - watch.blocks_done),
+                memory,
+                empty.images,
+            )
             scheduler = Scheduler(program, batch, _BATCH_BYTES // batch.size, watch.tick)
             scheduler.run()
             self.thread_instructions += scheduler.executed
@@ -92,7 +103,9 @@ class _Watch:
             )
         if now > self._next_report:
             self._next_report = now + _PROGRESS_SECONDS
-            progress.show(f"cpu: {self._launch.kernel}: {self._done} in {now - self._started:.0f} s")
+            progress.show(
+                f"cpu: {self._launch.kernel}: {self._done} in {now - self._started:.0f} s"
+            )
 
     @property
     def _done(self) -> str:

@@ -36,7 +36,9 @@ class Fragment:
 
     @property
     def kind(self) -> str:
-        return f"{self.register}*{self.rows * self.columns // WARP // self.per_register * self.copies}"
+        return (
+            f"{self.register}*{self.rows * self.columns // WARP // self.per_register * self.copies}"
+        )
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -53,24 +55,33 @@ class Fragment:
             for down in range(0, group, 8)
         ]
         lane = np.arange(WARP)
-        cells = [(top + lane // 4, left + lane % 4 * self.run + n) for top, left in tiles for n in range(self.run)]
+        cells = [
+            (top + lane // 4, left + lane % 4 * self.run + n)
+            for top, left in tiles
+            for n in range(self.run)
+        ]
         flat = [c * self.rows + r if self.transposed else r * self.columns + c for r, c in cells]
         return np.array(flat).reshape(-1, self.per_register, WARP).transpose(0, 2, 1)
 
     @cached_property
-    def _sources(self) -> Array:
-        return np.argsort(self.places.reshape(-1))
+    def _sources(self) -> tuple[Array, Array]:
+        """For each element of the matrix: its word among the warp's, and its part of that word."""
+        return np.divmod(np.argsort(self.places.reshape(-1)), self.per_register)
 
     def matrix(self, lanes: Lanes, registers: list[Array]) -> Array:
         """The elements' bits as (rows, columns, warps)."""
         require_whole_warps(lanes)
-        words = np.stack([lanes.by_warp(each).T for each in registers[: len(self.places)]])
-        bits, stored = BITS[self.type], f"u{max(BITS[self.type] // 8, 1)}"
+        warps, bits, (word, part) = lanes.count // WARP, BITS[self.type], self._sources
+        words = np.empty((len(self.places), WARP, warps), registers[0].dtype)
+        for target, register in zip(words, registers, strict=False):
+            target[...] = lanes.by_warp(register).T
+        words = words.reshape(-1, warps).take(word, axis=0, mode="clip")
         if self.per_register > 1:
-            parts = [(words >> bits * n).astype(stored) for n in range(self.per_register)]
-            words = np.stack(parts, axis=2)
-            words &= (1 << bits) - 1
-        return words.reshape(self._sources.size, -1)[self._sources].reshape(*self.shape, -1)
+            words >>= (part * bits).astype(np.uint32)[:, None]
+            words = (
+                words.astype(np.uint16) if bits == 16 else words.astype(np.uint8) & (1 << bits) - 1
+            )
+        return words.reshape(*self.shape, warps)
 
     def registers(self, matrix: Array) -> list[Array]:
         parts = matrix.reshape(self.places.size, -1)[self.places]
@@ -82,4 +93,6 @@ class Fragment:
 
 def require_whole_warps(lanes: Lanes) -> None:
     if not lanes.are_whole_warps:
-        raise lanes.fault(lanes.present != 0xFFFFFFFF, "this instruction needs all 32 threads of the warp")
+        raise lanes.fault(
+            lanes.present != 0xFFFFFFFF, "this instruction needs all 32 threads of the warp"
+        )

@@ -24,7 +24,11 @@ class Images:
         self.surfaces: dict[int, OpenSurface] = {}
         self.handles = {at: handle for handle, each in self.textures.items() for at in each.offsets}
         for handle, each in enumerate(launch.surfaces, _FIRST_HANDLE + len(self.textures)):
-            data = each.before.array.copy() if each.before else np.full(each.shape.size, surface_fill, np.uint8)
+            data = (
+                each.before.array.copy()
+                if each.before
+                else np.full(each.shape.size, surface_fill, np.uint8)
+            )
             self.surfaces[handle] = OpenSurface(each.offset, each.shape, data)
             self.handles |= dict.fromkeys(each.offsets, handle)
 
@@ -33,7 +37,11 @@ class Images:
 
 
 def for_each_image(
-    lanes: Lanes, images: Mapping[int, T], handles: Array, act: Callable[..., list[Array]], *values: Array
+    lanes: Lanes,
+    images: Mapping[int, T],
+    handles: Array,
+    act: Callable[..., list[Array]],
+    *values: Array,
 ) -> list[Array]:
     """`act(lanes, image, *values)` for the lanes of each handle, with the results joined."""
     values = tuple(map(lanes.spread, values))

@@ -72,6 +72,7 @@ class Lanes(dict[int, Array]):
         self.batch, self.memory = batch, batch.memory
         self.ids, self.count = ids, len(ids)
         self.frame = frame  # where the running function's local memory starts
+        self.recent: dict[object, Any] = {}  # what instructions have worked out from registers
         self._parent: tuple[Lanes, Array] | None = None
         self._fetched: dict[int, Array] = {}
 

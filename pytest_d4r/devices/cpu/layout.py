@@ -37,7 +37,9 @@ class Layout:
         self.contents: dict[Variable, Array] = {}
         self.offsets = {
             parameter: offset
-            for parameter, (offset, _) in zip(entry.parameters, entry.parameter_layout(), strict=True)
+            for parameter, (offset, _) in zip(
+                entry.parameters, entry.parameter_layout(), strict=True
+            )
         }
         self._dynamic_alignment = 16
 
@@ -76,7 +78,9 @@ class Layout:
         size = TYPE_BYTES[variable.type]
         data = bytearray((variable.initializer[-1][0] + 1) * size)
         for index, value in variable.initializer:
-            bits = self._pointer(value) if isinstance(value, Name) else literal(value, variable.type)
+            bits = (
+                self._pointer(value) if isinstance(value, Name) else literal(value, variable.type)
+            )
             data[index * size : (index + 1) * size] = (bits % 256**size).to_bytes(size, "little")
         return np.frombuffer(data, np.uint8)
 

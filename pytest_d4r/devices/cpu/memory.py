@@ -86,7 +86,9 @@ class Memory:
         """As (lanes, count), or (1, count) where all lanes read one address."""
         parts = [
             (positions, region.data.view(dtype).reshape(-1, count).take(indices, 0, mode="clip"))
-            for positions, region, indices in self.reach(lanes, place, dtype.itemsize * count, "load")
+            for positions, region, indices in self.reach(
+                lanes, place, dtype.itemsize * count, "load"
+            )
         ]
         if len(parts) == 1:
             return parts[0][1]
@@ -122,12 +124,24 @@ class Memory:
             here = numbers == number
             if number not in self.regions or (space and number in _SPACES):
                 address = int(addresses[here.argmax()])
-                raise lanes.fault(here, f"a {verb} of {size} bytes at {address:#x} is out of bounds: no allocation is there")
+                raise lanes.fault(
+                    here,
+                    f"a {verb} of {size} bytes at {address:#x} is out of bounds: no allocation is there",
+                )
             positions, start = np.flatnonzero(here), region_base(number)
-            yield self._access(lanes, positions, number, addresses[positions] - start, size, verb, start)
+            yield self._access(
+                lanes, positions, number, addresses[positions] - start, size, verb, start
+            )
 
     def _access(
-        self, lanes: Lanes, positions: Array | slice, number: int, offsets: Array, size: int, verb: str, start: int
+        self,
+        lanes: Lanes,
+        positions: Array | slice,
+        number: int,
+        offsets: Array,
+        size: int,
+        verb: str,
+        start: int,
     ) -> Access:
         region, problem = self.regions[number], ""
         if int(offsets.max()) + size > region.size:

@@ -3,7 +3,7 @@
 import gc
 from collections import defaultdict
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -39,13 +39,17 @@ class Program:
         self.problems: list[tuple[Instruction, str]] = []
         pending = [self.entry]
         was_collecting = gc.isenabled()
-        gc.disable()  # with this many new closures it would take half of the time
+        gc.disable()  # with this many new objects it would take half of the time
         try:
             while pending:
                 builder = _RoutineBuilder(self, function := pending.pop())
                 self.routines[function] = builder.build()
-                wanted = dict.fromkeys([*pending, *builder.callees, *self.layout.functions.values()])
-                pending = [f for f in wanted if f not in self.routines and f.body_span and not f.is_entry]
+                wanted = dict.fromkeys(
+                    [*pending, *builder.callees, *self.layout.functions.values()]
+                )
+                pending = [
+                    f for f in wanted if f not in self.routines and f.body_span and not f.is_entry
+                ]
         finally:
             if was_collecting:
                 gc.enable()
@@ -91,7 +95,9 @@ class _RoutineBuilder:
         routine, binder, function = self._routine, self._binder, self._function
         instructions = self._body.instructions
         if not function.is_entry:
-            routine.parameters = [control.bytes_writer(Name(p.name), binder) for p in function.parameters]
+            routine.parameters = [
+                control.bytes_writer(Name(p.name), binder) for p in function.parameters
+            ]
             routine.results = [control.bytes_reader(Name(r.name), binder) for r in function.results]
             self._lifetimes.keep(binder.reads + binder.writes)
         labels = {index for scope in self._body.scopes for index in scope.labels.values()}
@@ -163,20 +169,21 @@ class _RoutineBuilder:
             return Collective(rule, readers, writer)
         if rule.kind is Kind.POLL:
             self._routine.segments[-1].polls = True
-        return _action(rule.function, readers if rule.kind is Kind.PURE else [_itself, *readers], writer)
+        return partial(
+            _run, rule.function, readers if rule.kind is Kind.PURE else [_itself, *readers], writer
+        )
 
 
 def _itself(lanes: Lanes) -> Lanes:
     return lanes
 
 
-def _action(function: Callable[..., None], readers: list[Reader], write: Writer | None) -> Action:
-    if write is None:
-        return lambda lanes: function(*[read(lanes) for read in readers])
-    if len(readers) == 2:
-        first, second = readers
-        return lambda lanes: write(lanes, function(first(lanes), second(lanes)))
-    return lambda lanes: write(lanes, function(*[read(lanes) for read in readers]))
+def _run(
+    function: Callable[..., object], readers: list[Reader], write: Writer | None, lanes: Lanes
+) -> None:
+    result = function(*[read(lanes) for read in readers])
+    if write:
+        write(lanes, result)
 
 
 def _guarded(action: Action, condition: Reader) -> Action:

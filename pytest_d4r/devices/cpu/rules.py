@@ -13,7 +13,9 @@ from pytest_d4r.ptx.syntax import TYPE_BYTES, Number
 
 # Floats travel as their bits.
 DTYPES: dict[str, np.dtype[Any]] = {
-    name: np.dtype("?" if name == "pred" else f"{'i' if name[0] == 's' and 'x' not in name else 'u'}{size}")
+    name: np.dtype(
+        "?" if name == "pred" else f"{'i' if name[0] == 's' and 'x' not in name else 'u'}{size}"
+    )
     for name, size in TYPE_BYTES.items()
     if size <= 8 and not name.endswith("ref")
 }
@@ -107,5 +109,5 @@ def packed(function: Function, part: str = "u2") -> Function:
 
 def select(condition: Array, chosen: Array, other: Array) -> Array:
     """`np.where` for integers, without its branches."""
-    blended: Array = other ^ ((chosen ^ other) * condition)
+    blended: Array = other ^ ((chosen ^ other) * condition.astype(other.dtype))
     return blended

@@ -27,8 +27,15 @@ class StackFull(Exception):
 
 
 class Scheduler:
-    def __init__(self, program: Program, batch: Batch, stack_bytes: int, tick: Callable[[], None]) -> None:
-        self._program, self._batch, self._stack_bytes, self._tick = program, batch, stack_bytes, tick
+    def __init__(
+        self, program: Program, batch: Batch, stack_bytes: int, tick: Callable[[], None]
+    ) -> None:
+        self._program, self._batch, self._stack_bytes, self._tick = (
+            program,
+            batch,
+            stack_bytes,
+            tick,
+        )
         self._everyone = np.arange(batch.size)
         self._alive = self._everyone % batch.block_lanes < prod(batch.launch.block)
         self._live_count = batch.blocks * prod(batch.launch.block)
@@ -153,10 +160,17 @@ class Scheduler:
             routine = self._program.routines[function]
             if len(place) > _DEEPEST_CALL or len(arguments) != len(routine.parameters):
                 too_deep = f"calls nest more than {_DEEPEST_CALL} deep"
-                problem = too_deep if len(place) > _DEEPEST_CALL else f"{function.name} takes other parameters"
+                problem = (
+                    too_deep
+                    if len(place) > _DEEPEST_CALL
+                    else f"{function.name} takes other parameters"
+                )
                 raise lanes.fault(chosen, problem)
             inside = (*place, routine.segments[0])
-            if self._batch.blocks > 1 and sum(s.routine.lane_bytes for s in inside) > self._stack_bytes:
+            if (
+                self._batch.blocks > 1
+                and sum(s.routine.lane_bytes for s in inside) > self._stack_bytes
+            ):
                 raise StackFull
             callee = self._lanes(inside, lanes.ids[chosen])
             lanes.memory.grow_local(callee.frame + routine.frame_size)
@@ -176,7 +190,9 @@ class Scheduler:
 
     def _meet(self, groups: list[tuple[Place, Lanes]]) -> Moves:
         """Runs a warp instruction for the lanes whose partners are here. The others wait."""
-        parties = [(lanes, way) for p, lanes in groups if isinstance(way := p[-1].way_out, Collective)]
+        parties = [
+            (lanes, way) for p, lanes in groups if isinstance(way := p[-1].way_out, Collective)
+        ]
         going, moves = [], []
         for (place, _), (lanes, way), whole in zip(
             groups, parties, rendezvous.complete(parties, self._alive), strict=True
@@ -199,7 +215,10 @@ class Scheduler:
         for place, ids in self._polling.items():
             _join(self._ready, place, ids)
         self._polling, self._has_polled = {}, False
-        for waiting, what in ((self._at_collective, "warp instruction"), (self._at_barrier, "barrier")):
+        for waiting, what in (
+            (self._at_collective, "warp instruction"),
+            (self._at_barrier, "barrier"),
+        ):
             if waiting and not self._ready:
                 place = min(waiting)
                 self._source = place[-1].source
@@ -236,7 +255,10 @@ class Scheduler:
             if free.any():
                 if isinstance(way, Barrier) and way.reduction:
                     how, _, write = way.reduction
-                    write(lanes := self._lanes(place, ids[free]), self._barriers.outcome(ids[free], how))
+                    write(
+                        lanes := self._lanes(place, ids[free]),
+                        self._barriers.outcome(ids[free], how),
+                    )
                     lanes.write_back()
                 _join(self._ready, _after(place), ids[free])
 

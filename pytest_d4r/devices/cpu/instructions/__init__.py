@@ -26,14 +26,28 @@ def _by_type(name: str) -> Decoder:
         if "approx" in op.modifiers or "full" in op.modifiers:
             family = approximations.DECODERS
         else:
-            family = floats.DECODERS if floats.TYPES.intersection(op.modifiers) else integers.DECODERS
+            family = (
+                floats.DECODERS if floats.TYPES.intersection(op.modifiers) else integers.DECODERS
+            )
         return family.get(name, _ARITHMETIC[name])(op)
 
     return decode
 
 
 _ARITHMETIC = approximations.DECODERS | integers.DECODERS | floats.DECODERS
-_OTHERS = (atomics, bits, comparisons, conversions, matrices, moves, surfaces, textures, video, warps, wmma)
+_OTHERS = (
+    atomics,
+    bits,
+    comparisons,
+    conversions,
+    matrices,
+    moves,
+    surfaces,
+    textures,
+    video,
+    warps,
+    wmma,
+)
 
 DECODERS: dict[str, Decoder] = {
     **{name: _by_type(name) for name in _ARITHMETIC},

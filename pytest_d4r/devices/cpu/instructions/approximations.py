@@ -4,6 +4,7 @@ import numpy as np
 
 from pytest_d4r.devices.cpu.instructions.floats import float_rule, pass_nans, take_format
 from pytest_d4r.devices.cpu.numerics import elementary
+from pytest_d4r.devices.cpu.numerics.arrays import tabulated
 from pytest_d4r.devices.cpu.numerics.formats import F64
 from pytest_d4r.devices.cpu.rules import Decoder, Function, Opcode, Rule, Unsupported, select
 from pytest_d4r.launch import Array
@@ -46,13 +47,16 @@ def _approximation(op: Opcode) -> Rule:
             raise Unsupported("it has no approximate form for .f64")
         plain: Function = lambda a: pass_nans(function(F64.real(a)).view(np.uint64), [a])  # noqa: E731
         return float_rule(name, 1, _on_upper_word(function) if ftz else plain)
-    flushes_input = ftz or op.name in ("sin", "cos")
+    # 2**denormal is 1 either way.
+    flushes_input = (ftz and op.name != "ex2") or op.name in ("sin", "cos")
 
     def run(*operands: Array) -> Array:
         values = (form.double(form.flush(each) if flushes_input else each) for each in operands)
         result = form.round(function(*values))
         return form.flush(result) if ftz else result
 
+    if form.bits.itemsize == 2 and op.name != "div":
+        return float_rule(name, 1, tabulated(run))
     return float_rule(name, 2 if op.name == "div" else 1, run)
 
 

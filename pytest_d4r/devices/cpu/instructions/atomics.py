@@ -63,12 +63,18 @@ def _in_turn(cells: Array, indices: Array, update: Function, values: list[Array]
 
 
 def _atomic(op: Opcode) -> Rule:
-    space, policy, name = take_space(op), take_hints(op), op.choose((*INTEGERS, *WORDS, *sorted(floats.TYPES)))
+    space, policy, name = (
+        take_space(op),
+        take_hints(op),
+        op.choose((*INTEGERS, *WORDS, *sorted(floats.TYPES))),
+    )
     op.take("noftz")
     operation = op.choose(("add",) if name in floats.TYPES else _OPERATIONS)
     count, dtype = 2 if operation == "cas" else 1, DTYPES[name]
     updates = {
-        is_shared: _float_sum(name, is_shared=is_shared) if name in floats.TYPES else _OPERATIONS[operation]
+        is_shared: _float_sum(name, is_shared=is_shared)
+        if name in floats.TYPES
+        else _OPERATIONS[operation]
         for is_shared in (False, True)
     }
 
@@ -82,7 +88,11 @@ def _atomic(op: Opcode) -> Rule:
         return seen
 
     operands = f"[{space}]{f' {name}' * count}{policy}"
-    return Rule(name, operands, run, Kind.POLL) if op.name == "atom" else Rule("", operands, run, Kind.LANES)
+    return (
+        Rule(name, operands, run, Kind.POLL)
+        if op.name == "atom"
+        else Rule("", operands, run, Kind.LANES)
+    )
 
 
 DECODERS: dict[str, Decoder] = {"atom": _atomic, "red": _atomic}

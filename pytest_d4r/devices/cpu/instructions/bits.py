@@ -40,7 +40,9 @@ def _truth_table(a: Array, b: Array, c: Array, table: Array) -> Array:
     result = np.zeros(1, np.uint32)
     for row in range(8):
         if table[0] >> row & 1:
-            result = result | (a if row & 4 else ~a) & (b if row & 2 else ~b) & (c if row & 1 else ~c)
+            result = result | (a if row & 4 else ~a) & (b if row & 2 else ~b) & (
+                c if row & 1 else ~c
+            )
     return result
 
 
@@ -51,7 +53,11 @@ def _shift(op: Opcode) -> Rule:
 
 
 def _limiter(op: Opcode) -> Function:
-    return (lambda n: n & 31) if op.choose(("wrap", "clamp")) == "wrap" else lambda n: np.minimum(n, 32)
+    return (
+        (lambda n: n & 31)
+        if op.choose(("wrap", "clamp")) == "wrap"
+        else lambda n: np.minimum(n, 32)
+    )
 
 
 def _funnel(op: Opcode) -> Rule:
@@ -84,7 +90,9 @@ def _count(op: Opcode) -> Rule:
     name = op.choose(WORDS[1:])
     if op.name == "brev":
         return Rule(name, name, _reverse)
-    return Rule("u32", name, _population if op.name == "popc" else lambda a: 8 * a.itemsize - _bit_length(a))
+    return Rule(
+        "u32", name, _population if op.name == "popc" else lambda a: 8 * a.itemsize - _bit_length(a)
+    )
 
 
 def _find(op: Opcode) -> Rule:

@@ -4,7 +4,16 @@ import numpy as np
 
 from pytest_d4r.devices.cpu.instructions.floats import TYPES, take_format
 from pytest_d4r.devices.cpu.numerics.formats import F32, FORMATS
-from pytest_d4r.devices.cpu.rules import DTYPES, INTEGERS, WORDS, Decoder, Function, Opcode, Rule, select
+from pytest_d4r.devices.cpu.rules import (
+    DTYPES,
+    INTEGERS,
+    WORDS,
+    Decoder,
+    Function,
+    Opcode,
+    Rule,
+    select,
+)
 from pytest_d4r.launch import Array
 
 ORDERINGS: dict[str, Function] = {
@@ -47,7 +56,9 @@ def _comparison(op: Opcode) -> tuple[str, Function]:
 
     def both(a: Array, b: Array, *c: Array) -> list[Array]:
         if name.endswith("x2"):
-            results = [holds((a >> n).astype(np.uint16), (b >> n).astype(np.uint16)) for n in (0, 16)]
+            results = [
+                holds((a >> n).astype(np.uint16), (b >> n).astype(np.uint16)) for n in (0, 16)
+            ]
         else:
             results = [first := holds(a, b), ~first]
         return [_LOGIC[logic](each, c[0]) for each in results] if logic else results

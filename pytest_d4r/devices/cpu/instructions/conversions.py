@@ -4,6 +4,7 @@ import numpy as np
 
 from pytest_d4r.devices.cpu.instructions.floats import QUIET, round_flushed
 from pytest_d4r.devices.cpu.numerics import exact
+from pytest_d4r.devices.cpu.numerics.arrays import tabulated
 from pytest_d4r.devices.cpu.numerics.formats import F32, F64, FORMATS, ROUNDERS, Format
 from pytest_d4r.devices.cpu.rules import (
     DTYPES,
@@ -60,7 +61,9 @@ def _from_integer(op: Opcode, target: Format) -> Function:
             bits = a.astype(np.float32).view(np.uint32)
         elif target is F64:
             nearest, error = exact.from_integer(a)
-            bits = (nearest if mode == "rn" else exact.directed(nearest, error, mode)).view(np.uint64)
+            bits = (nearest if mode == "rn" else exact.directed(nearest, error, mode)).view(
+                np.uint64
+            )
         else:
             bits = target.round(exact.to_odd(*exact.from_integer(a)), mode)
         return target.saturate(bits) if saturates else bits
@@ -68,12 +71,31 @@ def _from_integer(op: Opcode, target: Format) -> Function:
     return run
 
 
-def _carried_nan(a: Array, target: Format, source: Format) -> Array:
-    """To and from f64, a NaN keeps its sign and the top of its payload."""
+def carried_nan(a: Array, target: Format, source: Format) -> Array:
+    """A quiet NaN with the sign of `a` and the top of its payload."""
     wide = a.astype(np.uint64)
     payload = (wide & source.smallest_normal - 1) << 52 - source.mantissa | QUIET
-    bits: Array = payload >> 52 - target.mantissa | target.infinity | (a >= source.sign) * np.uint64(target.sign)
+    bits: Array = (
+        payload >> 52 - target.mantissa
+        | target.infinity
+        | (a >= source.sign) * np.uint64(target.sign)
+    )
     return bits.astype(target.bits)
+
+
+def _unusual_nan(
+    target: Format, source: Format, mode: str, *, ftz: bool, finite: bool
+) -> Function | None:
+    """What NVIDIA makes of a NaN, where that is not the target's usual one."""
+    if target is FORMATS["tf32"]:
+        return lambda a: (a & 0xFFFFE000) - finite * 0x2000 if mode == "rna" else a & 0 | 0x7FFFE000
+    if (target, source.name) == (F32, "bf16"):
+        return lambda a: a.astype(np.uint32) << 16
+    if F64 in (source, target):
+        return lambda a: carried_nan(
+            a & 0 | F32.nan if ftz and source is F32 else a, target, source
+        )
+    return None
 
 
 def _between_floats(op: Opcode, target: Format, source: Format) -> Function:
@@ -81,6 +103,7 @@ def _between_floats(op: Opcode, target: Format, source: Format) -> Function:
     narrows = target.mantissa < source.mantissa and source.bits.itemsize > 2
     mode = op.choose((*MODES, "rna"), None if narrows else "rn")
     ftz, saturates, relu, finite = map(op.take, ("ftz", "sat", "relu", "satfinite"))
+    nan_of = _unusual_nan(target, source, mode, ftz=ftz, finite=finite)
 
     def run(a: Array) -> Array:
         values = source.real(source.flush(a) if ftz and source is F32 else a)
@@ -89,20 +112,27 @@ def _between_floats(op: Opcode, target: Format, source: Format) -> Function:
             bits = round_flushed(values, target, mode)
         else:
             bits = target.round(values, mode, finite=finite)
-        if F64 in (source, target) and (is_nan := source.is_nan(a)).any():
-            bits = select(is_nan, _carried_nan(a, target, source), bits)
+        if nan_of and (is_nan := source.is_nan(a)).any():
+            bits = select(is_nan, nan_of(a), bits)
         return target.saturate(bits) if saturates else target.relu(bits) if relu else bits
 
-    return run
+    return tabulated(run) if source.bits.itemsize == 2 else run
 
 
 def _pair(op: Opcode, target: str, source: str) -> Rule:
     form, source_form = FORMATS[target[:-2]], FORMATS[source.removesuffix("x2")]
     convert, dtype = _between_floats(op, form, source_form), DTYPES[target]
     if source.endswith("x2"):
-        return Rule(target, source, lambda a: convert(np.ascontiguousarray(a).view(source_form.bits)).view(dtype))
+
+        def both(a: Array) -> Array:
+            halves: Array = convert(np.ascontiguousarray(a).view(source_form.bits))
+            return halves.view(dtype)
+
+        return Rule(target, source, tabulated(both) if DTYPES[source].itemsize == 2 else both)
     shift = 4 * dtype.itemsize
-    return Rule(target, f"{source} {source}", lambda a, b: convert(a).astype(dtype) << shift | convert(b))
+    return Rule(
+        target, f"{source} {source}", lambda a, b: convert(a).astype(dtype) << shift | convert(b)
+    )
 
 
 def _pack(op: Opcode) -> Rule:
@@ -129,7 +159,11 @@ def _convert(op: Opcode) -> Rule:
         raise Unsupported("a pair converts only to a pair")
     if target in _WHOLE:
         is_whole = source in _WHOLE
-        function = _between_integers(op, target, source) if is_whole else _to_integer(op, target, FORMATS[source])
+        function = (
+            _between_integers(op, target, source)
+            if is_whole
+            else _to_integer(op, target, FORMATS[source])
+        )
     elif source in _WHOLE:
         function = _from_integer(op, FORMATS[target])
     else:

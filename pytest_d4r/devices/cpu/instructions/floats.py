@@ -53,7 +53,11 @@ def unrounded(name: str, mode: str, values: list[Array]) -> Array:
         return result
     a, b = _SUMS[name](*wide)
     # Rounding down, a sum of zero is -0.
-    return -exact.to_odd(*exact.two_sum(-a, -b)) if mode == "rm" else exact.to_odd(*exact.two_sum(a, b))
+    return (
+        -exact.to_odd(*exact.two_sum(-a, -b))
+        if mode == "rm"
+        else exact.to_odd(*exact.two_sum(a, b))
+    )
 
 
 def narrow_operation(name: str, form: Format, mode: str, ftz: bool) -> Function:
@@ -64,12 +68,27 @@ def narrow_operation(name: str, form: Format, mode: str, ftz: bool) -> Function:
 
     def run(*operands: Array) -> Array:
         values = [form.real(form.flush(each) if ftz else each) for each in operands]
-        result = form.round(nearest(*values)) if is_plain else form.round(unrounded(name, mode, values), mode)
+        result = (
+            form.round(nearest(*values))
+            if is_plain
+            else form.round(unrounded(name, mode, values), mode)
+        )
         if ftz and ((result + result) - 1).min() < 2 * form.smallest_normal:
             return round_flushed(unrounded(name, mode, values), form, mode)
         return result
 
-    return run
+    def flushed_sum(a: Array, b: Array) -> Array:
+        """A denormal operand sways only a sum that is tiny, so one look at the result will do."""
+        total = nearest(a.view(np.float32), b.view(np.float32))
+        sizes = np.abs(total)
+        if (least := sizes.min()) >= 2.0**-100 or (
+            least == 0 and (sizes.view(np.uint32) - 1).min() >= 27 << 23
+        ):
+            bits: Array = total.view(np.uint32)
+            return bits
+        return run(a, b)
+
+    return flushed_sum if ftz and is_plain and form is F32 and name in ("add", "sub") else run
 
 
 def pass_nans(result: Array, operands: list[Array]) -> Array:
@@ -120,7 +139,9 @@ def _sign(op: Opcode) -> Rule:
         a = form.flush(a) if ftz else a
         result = a & form.nan if is_abs else a ^ form.sign
         if (is_nan := form.is_nan(a)).any():
-            return select(is_nan, a | QUIET if form is F64 else np.array([form.nan], a.dtype), result)
+            return select(
+                is_nan, a | QUIET if form is F64 else np.array([form.nan], a.dtype), result
+            )
         return result
 
     return float_rule(name, 1, run)
@@ -143,7 +164,11 @@ def _extreme(op: Opcode) -> Rule:
 
     def of_two(a: Array, b: Array) -> Array:
         a, b = (form.flush(a), form.flush(b)) if ftz else (a, b)
-        sign, a_is_nan, b_is_nan = (a ^ b) & form.sign if xor_sign else 0, form.is_nan(a), form.is_nan(b)
+        sign, a_is_nan, b_is_nan = (
+            (a ^ b) & form.sign if xor_sign else 0,
+            form.is_nan(a),
+            form.is_nan(b),
+        )
         a, b = (a & form.nan, b & form.nan) if magnitudes else (a, b)
         result = ordered(pick(ordered(a), ordered(b))).view(form.bits)
         if not (a_is_nan.any() or b_is_nan.any()):

@@ -3,6 +3,7 @@
 import numpy as np
 
 from pytest_d4r.devices.cpu.lanes import CARRY, Lanes
+from pytest_d4r.devices.cpu.numerics.arrays import at_least, like
 from pytest_d4r.devices.cpu.rules import (
     DTYPES,
     INTEGERS,
@@ -86,7 +87,9 @@ def _sum(op: Opcode) -> Rule:
 def _product(op: Opcode) -> Rule:
     is_short = op.name.endswith("24")
     half = op.choose(("lo", "hi") if is_short else _PRODUCTS)
-    name = op.choose(_WORDS if is_short else [t for t in INTEGERS if half != "wide" or "64" not in t])
+    name = op.choose(
+        _WORDS if is_short else [t for t in INTEGERS if half != "wide" or "64" not in t]
+    )
     result = f"{name[0]}{2 * int(name[1:])}" if half == "wide" else name
     product = _product24(half) if is_short else _PRODUCTS[half]
     if op.name.startswith("mul"):
@@ -121,8 +124,15 @@ def _division(op: Opcode) -> Rule:
 def _extreme(op: Opcode) -> Rule:
     name = op.choose((*INTEGERS, *_PAIRS))
     pick: Function = np.minimum if op.name == "min" else np.maximum
-    function: Function = (lambda a, b: np.maximum(pick(a, b), 0)) if op.take("relu") else pick
-    return Rule(name, f"{name} {name}", packed(function, _PAIRS[name]) if name in _PAIRS else function)
+    floors = op.take("relu")
+
+    def function(a: Array, b: Array) -> Array:
+        chosen: Array = pick(a, like(a, int(b[0])) if len(b) == 1 else b)
+        return at_least(chosen, 0) if floors else chosen
+
+    return Rule(
+        name, f"{name} {name}", packed(function, _PAIRS[name]) if name in _PAIRS else function
+    )
 
 
 def _sign(op: Opcode) -> Rule:

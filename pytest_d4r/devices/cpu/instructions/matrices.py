@@ -12,10 +12,20 @@ from pytest_d4r.devices.cpu.lanes import WARP, Lanes
 from pytest_d4r.devices.cpu.memory import Place
 from pytest_d4r.devices.cpu.numerics import tensor
 from pytest_d4r.devices.cpu.numerics.formats import FORMATS
-from pytest_d4r.devices.cpu.rules import DTYPES, MODES, Decoder, Function, Kind, Opcode, Rule, Unsupported
+from pytest_d4r.devices.cpu.rules import (
+    DTYPES,
+    MODES,
+    Decoder,
+    Function,
+    Kind,
+    Opcode,
+    Rule,
+    Unsupported,
+)
 from pytest_d4r.launch import Array
 
 _ROW = np.dtype("V16")
+_FRAGMENTS_KEPT = 4
 # By the bits of a factor: the shapes of `mma`.
 _SHAPES = {
     1: "m8n8k128 m16n8k128 m16n8k256",
@@ -25,7 +35,14 @@ _SHAPES = {
     32: "m16n8k4 m16n8k8",
     64: "m8n8k4 m16n8k4 m16n8k8 m16n8k16",
 }
-_TOTALS = {"f16": "f16 f32", "e4m3": "f16 f32", "e5m2": "f16 f32", "bf16": "f32", "tf32": "f32", "f64": "f64"}
+_TOTALS = {
+    "f16": "f16 f32",
+    "e4m3": "f16 f32",
+    "e5m2": "f16 f32",
+    "bf16": "f32",
+    "tf32": "f32",
+    "f64": "f64",
+}
 
 
 def take_shape(op: Opcode, shapes: list[str]) -> tuple[int, int, int]:
@@ -59,39 +76,63 @@ def _double_product(mode: str) -> Function:
 
     def run(a: Array, b: Array, c: Array) -> Array:
         for k in range(len(b)):
-            c = fma(*(x.reshape(-1) for x in np.broadcast_arrays(a[:, k, None], b[k], c))).reshape(c.shape)
+            c = fma(*(x.reshape(-1) for x in np.broadcast_arrays(a[:, k, None], b[k], c))).reshape(
+                c.shape
+            )
         return c
 
     return run
 
 
-def _float_product(d_type: str, a_type: str, b_type: str, c_type: str) -> Function:
-    def run(a: Array, b: Array, c: Array) -> Array:
-        if a_type == "tf32":
-            a, b = a & 0xFFFFE000, b & 0xFFFFE000
-        a, b, c = FORMATS[a_type].real(a), FORMATS[b_type].real(b), FORMATS[c_type].real(c)
-        if BITS[a_type] == 8:
-            return tensor.multiply_add_fp8(a, b, c, FORMATS[d_type])
-        return tensor.multiply_add(a, b, c, FORMATS[a_type], FORMATS[d_type])
+def _factor(lanes: Lanes, fragment: Fragment, registers: list[Array]) -> tensor.Factor:
+    """Kernels feed one fragment to several `mma` in a row, so the last few are kept."""
+    key = fragment, *((each.ctypes.data, each.shape, each.strides) for each in registers)
+    if (kept := lanes.recent.pop(key, None)) is None:
+        bits, form = fragment.matrix(lanes, registers), FORMATS[fragment.type]
+        factor = tensor.Factor(
+            form.real(bits & 0xFFFFE000 if fragment.type == "tf32" else bits), form
+        )
+        kept = factor, registers  # while they live, no other array has their addresses
+        if len(lanes.recent) >= _FRAGMENTS_KEPT:
+            del lanes.recent[next(iter(lanes.recent))]
+    lanes.recent[key] = kept
+    found: tensor.Factor = kept[0]
+    return found
+
+
+def _float_product(op: Opcode, d: Fragment, a: Fragment, b: Fragment, c: Fragment) -> Function:
+    in_fours = op.name == "wmma" and a.type == "tf32"
+    multiply = tensor.multiply_add_fp8 if BITS[a.type] == 8 else tensor.multiply_add
+
+    def run(lanes: Lanes, in_a: list[Array], in_b: list[Array], in_c: list[Array]) -> list[Array]:
+        factors = _factor(lanes, a, in_a), _factor(lanes, b, in_b)
+        addend = FORMATS[c.type].real(c.matrix(lanes, in_c))
+        if in_fours:
+            return d.registers(tensor.multiply_add_in_fours(*factors, addend))
+        return d.registers(multiply(*factors, addend, FORMATS[d.type]))
 
     return run
 
 
 def product_rule(op: Opcode, d: Fragment, a: Fragment, b: Fragment, c: Fragment) -> Rule:
-    totals = _TOTALS.get(a.type, "s32")
-    if not {d.type, c.type} <= set(totals.split()) or (BITS[a.type], totals) != (BITS[b.type], _TOTALS.get(b.type, "s32")):
+    totals, operands = _TOTALS.get(a.type, "s32"), f"{a.kind} {b.kind} {c.kind}"
+    are_alike = (BITS[a.type], totals) == (BITS[b.type], _TOTALS.get(b.type, "s32"))
+    if not (are_alike and {d.type, c.type} <= set(totals.split())):
         raise Unsupported("these types do not go together")
-    if totals == "s32":
-        product = _integer_product(op, a.type, b.type)
-    elif totals == "f64":
-        product = _double_product(op.choose(MODES, "rn"))
-    else:
-        product = _float_product(d.type, a.type, b.type, c.type)
+    if totals not in ("s32", "f64"):
+        return Rule(d.kind, operands, _float_product(op, d, a, b, c), Kind.WARP)
+    product = (
+        _integer_product(op, a.type, b.type)
+        if totals == "s32"
+        else _double_product(op.choose(MODES, "rn"))
+    )
 
     def run(lanes: Lanes, *held: list[Array]) -> list[Array]:
-        return d.registers(product(*(f.matrix(lanes, r) for f, r in zip((a, b, c), held, strict=True))))
+        return d.registers(
+            product(*(f.matrix(lanes, r) for f, r in zip((a, b, c), held, strict=True)))
+        )
 
-    return Rule(d.kind, f"{a.kind} {b.kind} {c.kind}", run, Kind.WARP)
+    return Rule(d.kind, operands, run, Kind.WARP)
 
 
 def _mma(op: Opcode) -> Rule:
@@ -113,7 +154,9 @@ def _transpose(tiles: Array) -> Array:
 def _tile_rows(lanes: Lanes, place: Place, count: int) -> tuple[Lanes, Place]:
     """The lanes that give a row's address, tile by tile, with those addresses."""
     require_whole_warps(lanes)
-    order = np.arange(lanes.count).reshape(-1, WARP // 8, 8)[:, :count].transpose(1, 0, 2).reshape(-1)
+    order = (
+        np.arange(lanes.count).reshape(-1, WARP // 8, 8)[:, :count].transpose(1, 0, 2).reshape(-1)
+    )
     return lanes.subset(order), place._replace(base=lanes.spread(place.base).take(order))
 
 
@@ -123,7 +166,12 @@ def _move_tiles(op: Opcode) -> Rule:
     op.choose(("b16",))
     arrange: Function = _transpose if op.take("trans") else np.asarray
     if op.name == "movmatrix":
-        return Rule("b32", "b32", lambda lanes, a: require_whole_warps(lanes) or arrange(lanes.spread(a)), Kind.WARP)
+        return Rule(
+            "b32",
+            "b32",
+            lambda lanes, a: require_whole_warps(lanes) or arrange(lanes.spread(a)),
+            Kind.WARP,
+        )
     count, space = int(op.choose(("x1", "x2", "x4"))[1]), take_space(op)
 
     def load(lanes: Lanes, place: Place) -> Array:

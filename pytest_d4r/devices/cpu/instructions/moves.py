@@ -9,7 +9,16 @@ from pytest_d4r.devices.cpu.rules import DTYPES, Decoder, Kind, Opcode, Rule, Un
 from pytest_d4r.launch import Array
 
 _TYPES = (*DTYPES, "b128")
-_SPACES = ("global", "shared", "shared::cta", "local", "const", "param", "param::entry", "param::func")
+_SPACES = (
+    "global",
+    "shared",
+    "shared::cta",
+    "local",
+    "const",
+    "param",
+    "param::entry",
+    "param::func",
+)
 _ORDERINGS = ("volatile", "relaxed", "acquire", "release", "acq_rel", "sc", "mmio")
 _HINTS = ("weak", "nc", "ca", "cg", "cs", "lu", "cv", "wb", "wt", "L1", "L2", "cta", "gpu", "sys")
 
@@ -42,7 +51,11 @@ def _move(op: Opcode) -> Rule:
         raise Unsupported(f"a .{name} does not split in {parts}")
     if op.shapes[0] == parts:
         shifts = range(bits, parts * bits, bits)
-        return Rule(f"{part}*{parts}", name, lambda a: [x.astype(DTYPES[part]) for x in (a, *(a >> n for n in shifts))])
+        return Rule(
+            f"{part}*{parts}",
+            name,
+            lambda a: [x.astype(DTYPES[part]) for x in (a, *(a >> n for n in shifts))],
+        )
 
     def pack(values: list[Array]) -> Array:
         word = values[0].astype(unsigned)
@@ -107,7 +120,12 @@ def _asynchronous_copy(op: Opcode) -> Rule:
         return Rule("", "u32" * (waits == "wait_group"), _nothing)
     spaces, policy = f"[{take_space(op)}] [{take_space(op)}]", take_hints(op)
     if len(op.shapes) - bool(policy) == 3:
-        return Rule("", f"{spaces} u32{policy}", lambda lanes, d, a, n, *_: _copy(lanes, d, a, n, n), Kind.LANES)
+        return Rule(
+            "",
+            f"{spaces} u32{policy}",
+            lambda lanes, d, a, n, *_: _copy(lanes, d, a, n, n),
+            Kind.LANES,
+        )
     return Rule("", f"{spaces} u32 u32{policy}", lambda *values: _copy(*values[:5]), Kind.LANES)
 
 
@@ -129,7 +147,9 @@ def _prefetch(op: Opcode) -> Rule:
 def _cache_policy(op: Opcode) -> Rule:
     op.choose(("fractional",))
     take_hints(op)
-    return Rule(op.choose(("b64",)), "f32" * (len(op.shapes) == 2), lambda *_: np.zeros(1, np.uint64))
+    return Rule(
+        op.choose(("b64",)), "f32" * (len(op.shapes) == 2), lambda *_: np.zeros(1, np.uint64)
+    )
 
 
 def _trap(lanes: Lanes) -> None:

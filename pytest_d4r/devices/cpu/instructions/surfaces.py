@@ -7,12 +7,22 @@ from pytest_d4r.devices.cpu.instructions.moves import take_hints, take_vector
 from pytest_d4r.devices.cpu.lanes import Lanes
 from pytest_d4r.devices.cpu.memory import as_records
 from pytest_d4r.devices.cpu.numerics.formats import F16, F32
-from pytest_d4r.devices.cpu.rules import DTYPES, Decoder, Kind, Opcode, Rule
+from pytest_d4r.devices.cpu.rules import DTYPES, Decoder, Kind, Opcode, Rule, select
 from pytest_d4r.launch import Array, ImageShape
+from pytest_d4r.devices.cpu.instructions.conversions import carried_nan
+
+_ALPHA_STEPS = (192, 512, 832)  # a 2-bit alpha is made from a 10-bit one
 
 
 def _locate(
-    lanes: Lanes, surface: OpenSurface, x: Array, y: Array, size: int, mode: str, *, in_bytes: bool = True
+    lanes: Lanes,
+    surface: OpenSurface,
+    x: Array,
+    y: Array,
+    size: int,
+    mode: str,
+    *,
+    in_bytes: bool = True,
 ) -> tuple[Array, Array | slice]:
     """Indices in units of `size` bytes, and the lanes that have one."""
     shape, column = surface.shape, x
@@ -21,7 +31,9 @@ def _locate(
             raise lanes.fault(bad, f"byte {x[bad][0]} of a row is misaligned for {size} bytes")
         column = x >> size.bit_length() - 1
     if shape.row_bytes % size:
-        raise lanes.fault(np.ones(1, bool), f"the rows of a {shape} surface do not divide into {size} bytes")
+        raise lanes.fault(
+            np.ones(1, bool), f"the rows of a {shape} surface do not divide into {size} bytes"
+        )
     width, kept = shape.row_bytes // size, slice(None)
     inside = (column.view(np.uint32) < width) & (y.view(np.uint32) < shape.height)
     if inside.all():
@@ -45,14 +57,25 @@ def _format(channels: list[Array], shape: ImageShape) -> list[Array]:
     element = shape.format.element
     channels = [*channels, *[np.zeros(1, np.uint32)] * 4][: shape.channels]
     if shape.format.is_packed:
-        parts = (_normalize(c, 1023 if n < 3 else 3, signed=False) << 10 * n for n, c in enumerate(channels))
-        return [sum(parts, np.zeros(1, np.int64)).astype(np.uint32)]
+        red, green, blue, alpha = (_normalize(c, 1023, signed=False) for c in channels)
+        alpha = np.searchsorted(_ALPHA_STEPS, alpha, side="right")
+        return [(red | green << 10 | blue << 20 | alpha << 30).astype(np.uint32)]
     if element.is_float:
-        return channels if element.size == 4 else [F16.round(F32.real(c), "rz") for c in channels]
+        return (
+            channels
+            if element.size == 4
+            else [
+                select(F32.is_nan(c), carried_nan(c, F16, F32), F16.round(F32.real(c), "rz"))
+                for c in channels
+            ]
+        )
     signed, limits = element.dtype.kind == "i", np.iinfo(element.dtype)
     if element.scale > 1:
         return [_normalize(c, element.scale, signed=signed).astype(element.dtype) for c in channels]
-    return [np.clip(c.view(np.int32) if signed else c, limits.min, limits.max).astype(element.dtype) for c in channels]
+    return [
+        np.clip(c.view(np.int32) if signed else c, limits.min, limits.max).astype(element.dtype)
+        for c in channels
+    ]
 
 
 def _access(op: Opcode) -> Rule:
@@ -68,7 +91,9 @@ def _access(op: Opcode) -> Rule:
         values[kept] = surface.data.view(dtype).reshape(-1, count)[indices]
         return list(values.T)
 
-    def store(lanes: Lanes, surface: OpenSurface, x: Array, y: Array, *values: Array) -> list[Array]:
+    def store(
+        lanes: Lanes, surface: OpenSurface, x: Array, y: Array, *values: Array
+    ) -> list[Array]:
         records = as_records(lanes, values if is_raw else _format(list(values), surface.shape))
         indices, kept = _locate(lanes, surface, x, y, records.itemsize, mode, in_bytes=is_raw)
         surface.data.view(records.dtype)[indices] = records[kept]

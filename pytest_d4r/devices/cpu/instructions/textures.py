@@ -17,7 +17,8 @@ _ZERO = np.zeros(1, np.int32)
 def _read(op: Opcode) -> Rule:
     op.choose(("2d",))
     channel = "rgba".index(op.choose(tuple("rgba"))) if op.name == "tld4" else None
-    has_level = op.choose(("base", "level"), "") == "level"
+    level = op.choose(("base", "level"), "")
+    has_level = level == "level"
     result = op.choose(("f32", "s32", "u32", "f16", "f16x2"))
     count = int(op.choose(("v2",) if result == "f16x2" else ("v4",))[1])
     coordinate = op.choose(("f32", "s32"))
@@ -30,16 +31,20 @@ def _read(op: Opcode) -> Rule:
         if channel is not None:
             words = sampling.gather(u, v, offset, channel)
         elif coordinate == "s32":
-            words = sampling.fetch(u + offset[0], v + offset[1])
+            words = sampling.fetch(u + offset[0], v + offset[1], clamps=bool(level))
         elif texture.sampler.filter == FILTERS["linear"] and not sampling.gives_integers:
             words = sampling.linear(u, v, offset)
         else:
             words = sampling.point(u, v, offset)
         return [*words.T, *[np.zeros(1, np.uint32)] * (4 - words.shape[1])]
 
-    def run(lanes: Lanes, image: tuple[Array, ...], *rest: list[Array]) -> tuple[list[Array], Array]:
+    def run(
+        lanes: Lanes, image: tuple[Array, ...], *rest: list[Array]
+    ) -> tuple[list[Array], Array]:
         offset = rest[-1] if has_offset else []
-        channels = for_each_image(lanes, lanes.batch.images.textures, image[0], sample, *image[1:], *offset)
+        channels = for_each_image(
+            lanes, lanes.batch.images.textures, image[0], sample, *image[1:], *offset
+        )
         if result.startswith("f16"):
             channels = [F16.round(F32.real(each)) for each in channels]
         if result == "f16x2":
@@ -55,7 +60,12 @@ def _query(op: Opcode) -> Rule:
 
     def run(lanes: Lanes, place: tuple[str, Array, int]) -> Array:
         images = lanes.batch.images.textures if is_texture else lanes.batch.images.surfaces
-        return for_each_image(lanes, images, place[1], lambda _, image: [np.array([getattr(image.shape, side)], np.uint32)])[0]
+        return for_each_image(
+            lanes,
+            images,
+            place[1],
+            lambda _, image: [np.array([getattr(image.shape, side)], np.uint32)],
+        )[0]
 
     return Rule(op.choose(("b32",)), "[]", run, Kind.LANES)
 

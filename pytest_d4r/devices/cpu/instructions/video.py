@@ -54,7 +54,11 @@ def _merge(value: Array, into: Array, index: int, bits: int) -> Array:
 def _part(selector: int | str) -> tuple[int, int]:
     if selector and not re.fullmatch("b[0-3]|h[01]", str(selector)):
         raise Unsupported(f".{selector} selects no part of a word")
-    return (int(selector[1]), 8 if selector[0] == "b" else 16) if isinstance(selector, str) else (0, 32)
+    return (
+        (int(selector[1]), 8 if selector[0] == "b" else 16)
+        if isinstance(selector, str)
+        else (0, 32)
+    )
 
 
 def _scalar(op: Opcode) -> Rule:

@@ -21,7 +21,9 @@ def _with_members(op: Opcode, result: str, operands: str, function: Function) ->
     """Without `.sync`, as before sm_70, it acts on whichever lanes are there."""
     if op.take("sync"):
         return Rule(result, f"{operands} b32", function, Kind.MEMBERS)
-    return Rule(result, operands, lambda lanes, *rest: function(lanes, *rest, lanes.present), Kind.LANES)
+    return Rule(
+        result, operands, lambda lanes, *rest: function(lanes, *rest, lanes.present), Kind.LANES
+    )
 
 
 def _shuffle(op: Opcode) -> Rule:
@@ -32,7 +34,12 @@ def _shuffle(op: Opcode) -> Rule:
         lane = (_LANES if is_alike else lanes.lane).view(np.int32)
         b, segment = b & 31, c >> 8 & 31
         limit = lane & segment | c & 31 & ~segment
-        source = {"up": lane - b, "down": lane + b, "bfly": lane ^ b, "idx": lane & segment | b & ~segment}[mode]
+        source = {
+            "up": lane - b,
+            "down": lane + b,
+            "bfly": lane ^ b,
+            "idx": lane & segment | b & ~segment,
+        }[mode]
         inside = source >= limit if mode == "up" else source <= limit
         source, table = select(inside, source, lane), lanes.by_warp(a)
         if is_alike:
@@ -49,7 +56,11 @@ def _vote(op: Opcode) -> Rule:
         ayes, voters = lanes.ballot(a) & members, lanes.present & members
         if mode == "ballot":
             return ayes
-        outcomes: dict[str, Array] = {"all": ayes == voters, "any": ayes != 0, "uni": (ayes == voters) | (ayes == 0)}
+        outcomes: dict[str, Array] = {
+            "all": ayes == voters,
+            "any": ayes != 0,
+            "uni": (ayes == voters) | (ayes == 0),
+        }
         return outcomes[mode]
 
     return _with_members(op, op.choose(("b32",) if mode == "ballot" else ("pred",)), "pred", run)
@@ -58,7 +69,9 @@ def _vote(op: Opcode) -> Rule:
 def _match(op: Opcode) -> Rule:
     def peers(lanes: Lanes, a: Array, members: Array) -> Array:
         equal = lanes.by_warp(a)[lanes.warp] == a[:, None]
-        same: Array = np.packbits(equal, bitorder="little").view(np.uint32) & lanes.present & members
+        same: Array = (
+            np.packbits(equal, bitorder="little").view(np.uint32) & lanes.present & members
+        )
         return same
 
     def unanimous(lanes: Lanes, a: Array, members: Array) -> tuple[Array, Array]:
@@ -77,7 +90,9 @@ def _reduce(op: Opcode) -> Rule:
     def run(lanes: Lanes, a: Array, members: Array) -> Array:
         counts = (lanes.present & members)[:, None] >> _LANES & 1 == 1
         neutral = 0 if combine in (np.add, np.bitwise_xor) else a[:, None]
-        result: Array = combine.reduce(np.where(counts, lanes.by_warp(a)[lanes.warp], neutral), 1, a.dtype)
+        result: Array = combine.reduce(
+            np.where(counts, lanes.by_warp(a)[lanes.warp], neutral), 1, a.dtype
+        )
         return result
 
     return _with_members(op, name, name, run)

@@ -24,7 +24,9 @@ def _fragment(role: str, name: str, shape: tuple[int, int, int]) -> Fragment:
     return Fragment(name, rows, k, run, role == "b", role == "a" or n == 32, copies)
 
 
-def _elements(lanes: Lanes, fragment: Fragment, by_rows: bool, place: Place, *stride: Array) -> tuple[Lanes, Place, Array]:
+def _elements(
+    lanes: Lanes, fragment: Fragment, by_rows: bool, place: Place, *stride: Array
+) -> tuple[Lanes, Place, Array]:
     """For every element of every warp's matrix: a lane, its address, and its bit in that byte."""
     require_whole_warps(lanes)
     rows, columns = fragment.shape
@@ -63,7 +65,9 @@ def _wmma(op: Opcode) -> Rule:
     first, second = op.choose(BITS), op.choose(BITS)
     third = op.choose(BITS, "")
     types = (first, second, third, op.choose(BITS)) if third else (first, "f16", "f16", second)
-    return product_rule(op, *(_fragment(role, name, shape) for role, name in zip("dabc", types, strict=True)))
+    return product_rule(
+        op, *(_fragment(role, name, shape) for role, name in zip("dabc", types, strict=True))
+    )
 
 
 DECODERS: dict[str, Decoder] = {"wmma": _wmma}

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from pytest_d4r.devices.cpu.numerics.arrays import at_least, at_most
 from pytest_d4r.launch import Array
 
 _LN2 = 0.6931471805599453
@@ -27,7 +28,7 @@ def _series(x: Array, coefficients: Sequence[float]) -> Array:
 
 
 def exp2(x: Array) -> Array:
-    x = np.clip(x, -200, 200)
+    x = at_most(at_least(x, -200), 200)
     shifted = x + (1.5 * 2.0**52 + 1023)  # its low bits are the result's biased exponent
     whole = shifted - (1.5 * 2.0**52 + 1023)
     result: Array = _series(x - whole, _EXP2) * (shifted.view(np.uint64) << 52).view(np.float64)

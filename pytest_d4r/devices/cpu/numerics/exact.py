@@ -12,8 +12,12 @@ Inexact = tuple[Array, Array]  # the nearest float64, and a number with the sign
 
 def two_sum(a: Array, b: Array) -> Inexact:
     total = a + b
-    a_is_larger = np.abs(a) >= np.abs(b)
-    return total, np.where(a_is_larger, b - (total - a), a - (total - b))
+    from_b = total - a
+    error = (a - (total - from_b)) + (b - from_b)
+    if np.isfinite(error).all():
+        return total, error
+    # Knuth's steps can overflow where the sum does not. These cannot, but they need a choice.
+    return total, np.where(np.abs(a) >= np.abs(b), b - from_b, a - (total - b))
 
 
 def two_product(a: Array, b: Array) -> Inexact:
@@ -39,14 +43,16 @@ def to_odd(nearest: Array, error: Array) -> Array:
 def directed(nearest: Array, error: Array, mode: str) -> Array:
     up, down = error > 0, error < 0
     if mode == "rz":
-        return np.where(np.where(nearest > 0, down, up), np.nextafter(nearest, 0 * nearest.clip(-1, 1)), nearest)
+        return np.where(
+            np.where(nearest > 0, down, up), np.nextafter(nearest, 0 * nearest.clip(-1, 1)), nearest
+        )
     moves, goal = (up, np.inf) if mode == "rp" else (down, -np.inf)
     return np.where(moves, np.nextafter(nearest, goal), nearest)
 
 
 def fma32(a: Array, b: Array, c: Array) -> Array:
     """To nearest. Rounding twice goes wrong only at a tie, or among the denormals."""
-    total = a.astype(np.float64) * b + c
+    total = a.astype(np.float64) * b.astype(np.float64) + c.astype(np.float64)
     result: Array = total.astype(np.float32)
     bits = result.view(np.uint32)
     at_tie = total.view(np.uint64).astype(np.uint32) << 3 == 1 << 31

@@ -7,6 +7,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from pytest_d4r.devices.cpu.numerics.arrays import at_least, at_most
 from pytest_d4r.launch import ELEMENTS, Array
 
 ROUNDERS: dict[str, Callable[[Array], Array]] = {
@@ -54,13 +55,15 @@ class Format:
 
     def flush(self, bits: Array) -> Array:
         """Denormals as zeros of their sign."""
-        if ((bits + bits) - 1).min() >= 2 * self.smallest_normal - 1:
+        doubled = bits + bits
+        doubled -= 1
+        if doubled.min() >= 2 * self.smallest_normal - 1:
             return bits
         return bits & (((bits & self.infinity) != 0) * self.bits.type(self.nan) | self.sign)
 
     def saturate(self, bits: Array) -> Array:
         """Clamped to [+0, 1], with NaN as 0."""
-        clamped: Array = np.minimum(bits, self.one) * (bits <= self.infinity)
+        clamped: Array = at_most(bits, self.one) * (bits <= self.infinity)
         return clamped
 
     def relu(self, bits: Array) -> Array:
@@ -72,6 +75,8 @@ class Format:
             values = np.clip(values, -self.largest, self.largest)
         if mode != "rn" or not (self._is_native or self.name == "f16"):
             values = self.quantize(values, mode)
+        if self.name == "f16":
+            return _nearest_half(values)
         bits = values.astype(self.dtype, copy=False).view(self.bits)
         if self.name != "f64" and (largest := values.max()) != largest:
             return np.where(np.isnan(values), self.bits.type(self.nan), bits)
@@ -90,9 +95,27 @@ class Format:
 
 
 def binade(values: Array, least: int) -> Array:
-    """The largest power of two in each float64's magnitude, and at least 2**least."""
-    powers = (values.view(np.uint64) & np.uint64(0x7FF << 52)).view(np.float64)
-    return np.minimum(np.maximum(powers, 2.0**least), 2.0**1023)
+    """The largest power of two in each finite value's magnitude, and at least 2**least."""
+    mask = np.uint64(0x7FF << 52) if values.itemsize == 8 else np.uint32(0xFF << 23)
+    powers = at_least((values.view(mask.dtype) & mask).view(values.dtype), 2.0**least)
+    return at_most(powers, 2.0 ** (np.finfo(values.dtype).maxexp - 1))
+
+
+def _nearest_half(values: Array) -> Array:
+    """Adding a power of two whose last bit is one f16 step rounds. NumPy's cast is much slower."""
+    digits, bias, word = (52, 1023, np.uint64) if values.itemsize == 8 else (23, 127, np.uint32)
+    sizes = np.abs(values)
+    if not (is_in_range := sizes.max() < 65536):
+        sizes = at_most(sizes, 65536)
+    magic = at_least(sizes.view(word) & 2 * bias + 1 << digits, bias - 14 << digits)
+    magic += digits - 10 << digits
+    sizes += magic.view(values.dtype)
+    magic >>= digits - 10
+    bits = sizes.view(word).astype(np.uint16)
+    bits += magic.astype(np.uint16)
+    bits -= (bias + digits - 24 << 10) & 0xFFFF
+    bits |= np.signbit(values).astype(np.uint16) << 15
+    return bits if is_in_range else np.where(np.isnan(values), np.uint16(0x7FFF), bits)
 
 
 FORMATS = {name: Format(name) for name in ("f16", "bf16", "f32", "f64", "e4m3", "e5m2")}

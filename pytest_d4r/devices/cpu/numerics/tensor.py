@@ -4,72 +4,124 @@ One step aligns all products and the accumulator to the largest exponent among t
 off 25 bits below it, adds them exactly, and rounds once: toward zero to f32, to nearest to f16.
 """
 
+from functools import cached_property
+
 import numpy as np
 
-from pytest_d4r.launch import Array
+from pytest_d4r.devices.cpu.numerics.arrays import at_least
 from pytest_d4r.devices.cpu.numerics.formats import F16, F32, Format
+from pytest_d4r.launch import Array
 
 _KEPT_BITS = 25
 _LEAST_EXPONENT = {"f32": -133, "f16": -21}
 _OF_ZERO = -1000
-_WARPS_AT_ONCE = 256  # keeps the partial sums in cache
+_LEAST_IN_FLOAT32 = -100  # below this exponent, the scale of a step is no float32
 
 
-def multiply_add(a: Array, b: Array, c: Array, factors: Format, total: Format) -> Array:
-    """The bits of `a @ b + c`, for float32 matrices that hold values of the two formats."""
-    pieces = (slice(at, at + _WARPS_AT_ONCE) for at in range(0, a.shape[2], _WARPS_AT_ONCE))
-    parts = ([np.ascontiguousarray(x[..., piece]) for x in (a, b, c)] for piece in pieces)
-    return np.concatenate([_step(a, b, c, factors, total) for a, b, c in parts], axis=2)
+class Factor:
+    """A float32 matrix that holds values of `form`."""
+
+    def __init__(self, values: Array, form: Format) -> None:
+        self.values, self.form = values, form
+
+    @cached_property
+    def exponents(self) -> Array:
+        """In bytes where those will do. A zero's is so low that its products never count."""
+        biased = (self.values.view(np.uint32) >> 23).astype(np.uint8)
+        exponents = at_least(biased, 127 + self.form.min_exponent)
+        if self.form.min_exponent < F16.min_exponent:
+            return exponents.astype(np.int16) - 127 + (self.values == 0).astype(np.int16) * _OF_ZERO
+        exponents -= (biased == 0).view(np.uint8) * 48 + 127
+        return exponents.view(np.int8)
+
+    @cached_property
+    def is_finite(self) -> bool:
+        return bool(np.isfinite(self.values).all())
+
+    @cached_property
+    def sizes(self) -> Array:
+        return np.abs(self.values)
+
+    @cached_property
+    def grain(self) -> float:
+        """A power of two that divides every value."""
+        least = int((self.sizes.view(np.uint32) - 1).min()) + 1
+        return 2.0 ** (
+            max(min(least >> 23, 255) - 127, self.form.min_exponent) - self.form.mantissa
+        )
 
 
-def multiply_add_fp8(a: Array, b: Array, c: Array, total: Format) -> Array:
+def multiply_add(a: Factor, b: Factor, c: Array, total: Format) -> Array:
+    """The bits of `a @ b + c`."""
+    addend = Factor(c, total)
+    top = a.exponents[:, 0, None] + b.exponents[0]
+    for k in range(1, len(b.values)):
+        np.maximum(top, a.exponents[:, k, None] + b.exponents[k], out=top)
+    top = top.astype(np.int16) + (top < 2 * a.form.min_exponent).astype(np.int16) * _OF_ZERO
+    top = at_least(np.maximum(top, addend.exponents), _LEAST_EXPONENT[total.name])
+    is_finite = a.is_finite and b.is_finite and addend.is_finite
+    is_usual = top.min() >= _LEAST_IN_FLOAT32 or not c[top < _LEAST_IN_FLOAT32].any()
+    if a.form is F16 and is_finite and is_usual:  # float32 is exact here, and twice as fast
+        scale = (127 + _KEPT_BITS - at_least(top, _LEAST_IN_FLOAT32)).astype(np.uint32) << 23
+        sums = _aligned_sum(a.values, b.values, c, scale.view(np.float32))
+        if total is F16:
+            return _unsigned_zero(F16.round(sums / scale.view(np.float32)), F16)
+        cut = (sums.view(np.uint64) & ~np.uint64((1 << 29) - 1)).view(np.float64)
+        return (cut.astype(np.float32) / scale.view(np.float32)).view(np.uint32)
+    x, y = a.values.astype(np.float64), b.values.astype(np.float64)
+    scale = ((1023 + _KEPT_BITS - top).astype(np.int64) << 52).view(np.float64)
+    sums = _aligned_sum(x, y, c, scale) / scale
+    if not is_finite:
+        plain = np.einsum("mkw,knw->mnw", x, y) + c
+        sums = np.where(np.isfinite(plain), sums, plain)
+    bits = total.round(sums)
+    if total is F32:
+        bits = bits - ((np.abs(F32.real(bits)) > np.abs(sums)) & (np.abs(sums) < 2.0**128))
+    return _unsigned_zero(bits, total)
+
+
+def _unsigned_zero(bits: Array, form: Format) -> Array:
+    cleared: Array = bits * (bits != form.sign).astype(bits.dtype)
+    return cleared
+
+
+def _aligned_sum(a: Array, b: Array, c: Array, scale: Array) -> Array:
+    term, cut = c * scale, np.empty(c.shape, np.int32)
+    parts = [term.astype(np.int32)]
+    for k in range(len(b)):
+        np.multiply(a[:, k, None], b[k], out=term)
+        term *= scale
+        if k == 8:  # more terms could overflow an int32
+            parts.append(term.astype(np.int32))
+        else:
+            np.copyto(cut, term, "unsafe")
+            parts[-1] += cut
+    sums = parts[0].astype(np.float64)
+    return sums + parts[1].astype(np.float64) if parts[1:] else sums
+
+
+def multiply_add_fp8(a: Factor, b: Factor, c: Array, total: Format) -> Array:
     """As `mma.sync` runs it: two f16 steps from zero, and then an ordinary sum with `c`."""
-    early, partial = np.arange(a.shape[1]) % 4 < 2, np.zeros_like(c)
+    # FP8 has so few digits that nothing is cut off in most warps, and a plain product is right.
+    reach = a.sizes.sum(axis=1).max(axis=0) * b.sizes.max(axis=(0, 1))
+    hard = np.flatnonzero(~(reach < 2.0**23 * a.grain * b.grain))
+    early, partial = np.arange(len(b.values)) % 4 < 2, np.zeros_like(c)
     for half in (early, ~early):
-        partial = total.real(multiply_add(a[:, half], b[half], partial, F16, total))
+        x, y, before = a.values[:, half], b.values[half], partial
+        partial = np.einsum("mkw,knw->mnw", x, y) + before
+        if total is F16:
+            partial = F16.real(_unsigned_zero(F16.round(partial), F16))
+        if hard.size:
+            x, y, before = (each.take(hard, axis=2) for each in (x, y, before))
+            partial[..., hard] = total.real(
+                multiply_add(Factor(x, F16), Factor(y, F16), before, total)
+            )
     return total.round(partial + c)
 
 
-def _exponents(values: Array, least: int) -> Array:
-    biased = (values.view(np.uint32) >> 23).astype(np.int16) & 255
-    exponents: Array = np.maximum(biased - 127, least) + (values == 0) * np.int16(_OF_ZERO)
-    return exponents
-
-
-def _power_of_two(exponents: Array) -> Array:
-    return ((exponents + 1023).astype(np.int64) << 52).view(np.float64)
-
-
-def _step(a: Array, b: Array, c: Array, factors: Format, total: Format) -> Array:
-    top = np.maximum(_exponents(c, total.min_exponent), _LEAST_EXPONENT[total.name])
-    of_a, of_b = _exponents(a, factors.min_exponent), _exponents(b, factors.min_exponent)
-    for k in range(len(b)):
-        np.maximum(top, of_a[:, k, None] + of_b[k], out=top)
-    scale = _power_of_two(_KEPT_BITS - top)
-    sums = np.trunc(c * scale)
-    if factors is F16:  # these products are exact in float32, which is twice as fast
-        wide_a, wide_b, term_scale = a, b, np.minimum(scale, 2.0**100).astype(np.float32)
-    else:
-        wide_a, wide_b, term_scale = a.astype(np.float64), b.astype(np.float64), scale
-    term = np.empty_like(term_scale)
-    for first in range(0, len(b), 8):  # eight terms cannot overflow an int32
-        whole = np.zeros(c.shape, np.int32)
-        for k in range(first, min(first + 8, len(b))):
-            np.multiply(wide_a[:, k, None], wide_b[k], out=term)
-            term *= term_scale
-            whole += term.astype(np.int32)
-        sums += whole
-    sums /= scale
-    if not all(np.isfinite(x).all() for x in (a, b, c)):
-        plain = (a.astype(np.float64)[:, :, None] * b).sum(axis=1) + c
-        sums = np.where(np.isfinite(plain), sums, plain)
-    bits = _toward_zero(sums) if total is F32 else total.round(sums)
-    bits[bits == total.sign] = 0
-    return bits
-
-
-def _toward_zero(sums: Array) -> Array:
-    bits = F32.round(sums)
-    size = np.abs(sums)
-    inward: Array = bits - ((np.abs(bits.view(np.float32)) > size) & (size < 2.0**128))
-    return inward
+def multiply_add_in_fours(a: Factor, b: Factor, c: Array) -> Array:
+    """`wmma` of tf32 compiles to steps of four."""
+    for k in range(0, len(b.values), 4):
+        parts = Factor(a.values[:, k : k + 4], a.form), Factor(b.values[k : k + 4], b.form)
+        c = F32.real(multiply_add(*parts, c, F32))
+    return c.view(np.uint32)

@@ -1,0 +1,1 @@
+"""Run one from the repository's root, as in `python -m benchmarks.cpu_device`."""
