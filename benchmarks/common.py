@@ -1,8 +1,15 @@
 """What the benchmarks share."""
 
 import shutil
+import subprocess
+import sys
+import tempfile
+import threading
 import time
+from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 from pytest_d4r.recipes.chain import Chain, contents_of
 from pytest_d4r.replay.cases import Inputs
@@ -36,3 +43,24 @@ def denoiser_launches(folder, device, width, height):
     module = recipe.built(variant, device.info).module
     chain = Chain(variant, module, lambda _, launch: contents_of(launch, device.run(launch)))
     return [chain.launch(step) for step in variant.steps]
+
+
+def run_pytest(folder, *words, status=0):
+    """Its seconds, its output, and the peak of private memory in it and its children."""
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *words]
+    with tempfile.TemporaryFile("w+") as output:
+        started, peak = time.perf_counter(), 0
+        process = psutil.Popen(command, cwd=folder, stdout=output, stderr=subprocess.STDOUT)
+        ended = threading.Thread(target=process.wait)
+        ended.start()
+        while ended.join(0.25) or ended.is_alive():
+            with suppress(psutil.Error):
+                usage = [
+                    each.memory_info() for each in (process, *process.children(recursive=True))
+                ]
+                peak = max(peak, sum(each.rss - getattr(each, "shared", 0) for each in usage))
+        elapsed = time.perf_counter() - started
+        output.seek(0)
+        text = output.read()
+    assert process.returncode == status, text[-3000:]
+    return elapsed, text, peak

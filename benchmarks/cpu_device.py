@@ -71,7 +71,8 @@ def long_kernel():
         "add.rn.f16x2 f{n}, f{a}, f{b};",
         "ld.global.b32 f{n}, [at+{offset}];",
         "xor.b32 f{n}, f{a}, {n};",
-        "mma.sync.aligned.m16n8k8.row.col.f16.f16.f16.f16 {{f{n}, _}}, {{f{a}, f{b}}}, {{f0}}, {{f{a}, f{b}}};",
+        "mma.sync.aligned.m16n8k8.row.col.f16.f16.f16.f16 {{f{n}, _}}, {{f{a}, f{b}}}, {{f0}}, "
+        "{{f{a}, f{b}}};",
     )
     lines = (
         forms[4 if n % 100 == 0 else n % 4].format(

@@ -65,7 +65,9 @@ def _program(chance, forms):
         yield f"{guard}{form.name} {', '.join([target, *sources])};"
         if form.results in _NANS:  # which NaN comes out depends on how ptxas orders the operands
             nan, width = _NANS[form.results], kinds[0]
-            yield f"setp.nan.{form.results} p0, {target}, {target}; @p0 mov.{width} {target}, {nan};"
+            yield (
+                f"setp.nan.{form.results} p0, {target}, {target}; @p0 mov.{width} {target}, {nan};"
+            )
         if kinds[0] == "pred":
             yield f"selp.b64 d{step}, 1, 0, {target};"
         else:

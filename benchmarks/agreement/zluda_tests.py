@@ -47,7 +47,7 @@ def value_of(text, dtype):
 
 def array_of(text):
     kind = re.search(
-        rf"(?:(?<!\w)|(?<=[\d_.]))(f)(16|32|64)\b|([ui])(8|16|32|64)\b",
+        r"(?:(?<!\w)|(?<=[\d_.]))(f)(16|32|64)\b|([ui])(8|16|32|64)\b",
         re.sub(r"0x[\dA-Fa-f_]+", "0", text),
     )
     letter, bits = (

@@ -28,7 +28,7 @@ TARGETS = {
     "gfx1201": 78,
 }
 _MACHINE = (0xE0).to_bytes(2, "little")
-_METADATA_NOTE = 32
+_METADATA_NOTE = "32"
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,10 @@ def is_code_object(data: bytes) -> bool:
 
 
 def read_code_object(path: Path) -> CodeObject:
-    data = read_bytes(path, limits.MODULE_BYTES)
+    return parse_code_object(read_bytes(path, limits.MODULE_BYTES), str(path))
+
+
+def parse_code_object(data: bytes, path: str) -> CodeObject:
     if not is_code_object(data):
         raise InputError(f"{path} is not an AMDGPU code object")
     try:
@@ -64,7 +67,7 @@ def read_code_object(path: Path) -> CodeObject:
                 symbols |= {symbol.name for symbol in section.iter_symbols()}
             elif isinstance(section, NoteSection):
                 for note in section.iter_notes():
-                    if note["n_name"] == "AMDGPU" and note["n_type"] == _METADATA_NOTE:
+                    if note["n_name"] == "AMDGPU" and str(note["n_type"]) == _METADATA_NOTE:
                         described += msgpack.unpackb(note["n_descdata"])["amdhsa.kernels"]
         kernels = tuple(_kernel(each) for each in described if each[".symbol"] in symbols)
     except (ELFError, ValueError, KeyError, TypeError, OverflowError) as error:

@@ -1,10 +1,10 @@
 """Looking up a module by the name of a kernel in it."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from functools import cached_property, partial
 from pathlib import Path
 
-from pytest_d4r.binaries.modules import Binary, Build, is_module_file, read_binary
+from pytest_d4r.binaries.modules import Binary, Build, module_files, read_binary
 from pytest_d4r.errors import InputError
 from pytest_d4r.launch import Module
 
@@ -22,7 +22,7 @@ class ModuleIndex:
     @classmethod
     def of_paths(cls, paths: Iterable[Path]) -> "ModuleIndex":
         paths = list(paths)
-        readers = (partial(read_binary, file) for file in _module_files(paths))
+        readers = (partial(read_binary, file) for file in module_files(paths))
         return cls(", ".join(map(str, paths)), readers)
 
     @cached_property
@@ -66,11 +66,3 @@ def find_module(kernel: str, indexes: Iterable[ModuleIndex]) -> Module:
         f"no module defines {kernel}. Looked in: {'; '.join(filter(None, places))}.\n"
         "Pass --d4r-modules=DLL_OR_FOLDER. D4R_CUDA_CAPTURE_DIR records modules."
     )
-
-
-def _module_files(paths: list[Path]) -> Iterator[Path]:
-    for path in paths:
-        if path.is_dir():
-            yield from sorted(f for f in path.rglob("*") if is_module_file(f.name) and f.is_file())
-        elif path.exists():
-            yield path

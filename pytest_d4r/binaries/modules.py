@@ -1,6 +1,7 @@
 """The PTX modules in one file."""
 
 import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path, PurePath
@@ -36,10 +37,18 @@ class Binary:
     fatbins: int = 0
     without_ptx: tuple[int, ...] = ()
 
-    @property
-    def compiled_builds(self) -> list[Build]:
-        """The last build of each fatbin, which is the one that ZLUDA takes."""
-        return list({build.family: build for build in self.builds}.values())
+
+def compiled_modules(binaries: Iterable[Binary]) -> list[Module]:
+    """The last build of each fatbin, which is the one that ZLUDA takes."""
+    return list({b.family: b.module for binary in binaries for b in binary.builds}.values())
+
+
+def module_files(paths: Iterable[Path]) -> Iterator[Path]:
+    for path in paths:
+        if path.is_dir():
+            yield from sorted(f for f in path.rglob("*") if is_module_file(f.name) and f.is_file())
+        elif path.exists():
+            yield path
 
 
 def is_module_file(name: str) -> bool:

@@ -9,11 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import msgpack
-from filelock import FileLock
 
-from pytest_d4r.errors import UsageError
 from pytest_d4r.support.digests import digest
-from pytest_d4r.support.files import cache_root, reason, write_atomic
+from pytest_d4r.support.files import cache_root, write_atomic
+from pytest_d4r.support.locks import exclusive
 
 _FOLDER = "builds-v1"
 _SUFFIX = ".entry"
@@ -45,18 +44,6 @@ class BuildCache:
                 body = msgpack.packb({"depends": depends, "files": dict(product.files)})
                 write_atomic(path, digest(body).encode() + body)
             return product.files
-
-
-def exclusive(path: Path) -> FileLock:
-    """A lock between processes, which the system frees when its holder dies."""
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.touch()
-    except OSError as error:
-        raise UsageError(
-            f"cannot write {path}: {reason(error)}. Choose a cache with --d4r-cache-dir."
-        ) from None
-    return FileLock(path)
 
 
 def _read(path: Path) -> Mapping[str, bytes] | None:

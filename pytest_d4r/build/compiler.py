@@ -45,6 +45,9 @@ class Compiler(Protocol):
     def identity(self) -> str:
         """For cache keys, so it must not start the compiler."""
 
+    @property
+    def version(self) -> str: ...
+
     def to_ptx(self, source: Source, runner: Runner) -> Compiled: ...
 
     def to_cubin(self, ptx: str, source: Source, arch: str, runner: Runner) -> bytes: ...

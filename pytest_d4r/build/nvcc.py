@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 
 from pytest_d4r.build.compiler import Compiled, Source, check_version
-from pytest_d4r.build.tools import Runner, identity
+from pytest_d4r.build.tools import Runner, identity, prerequisites
 from pytest_d4r.errors import BuildError
 
 _VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN", "CPATH")
@@ -52,7 +52,7 @@ class Nvcc:
             options = [o.replace(",", r"\,") if o.startswith("-D") else o for o in source.options]
             command = [self.path, "-ptx", f"-arch={source.arch}", *options, "-MD", "-MF", rule]
             runner.run(f"compiling {source.path}", [*map(str, command), "-o", ptx, source.path])
-            return Compiled(ptx.read_text("utf-8"), name, _prerequisites(rule.read_bytes()))
+            return Compiled(ptx.read_text("utf-8"), name, prerequisites(rule.read_bytes()))
 
     def to_cubin(self, ptx: str, source: Source, arch: str, runner: Runner) -> bytes:
         with tempfile.TemporaryDirectory(prefix="d4r-") as scratch:
@@ -61,10 +61,3 @@ class Nvcc:
             options = ["-cubin", f"-arch={arch}", "-Xptxas=-v", *source.flags]
             runner.run(f"assembling {source.path}", [self.path, *options, "-o", cubin, text])
             return cubin.read_bytes()
-
-
-def _prerequisites(rule: bytes) -> tuple[Path, ...]:
-    """Of a Makefile rule."""
-    listed = re.split(r"\s:\s", os.fsdecode(rule), maxsplit=1)[1]
-    names = re.findall(r"(?:\\ |\S)+", re.sub(r"\\\r?\n", " ", listed))
-    return tuple(Path(re.sub(r"\\([ #])", r"\1", name)).absolute() for name in names)

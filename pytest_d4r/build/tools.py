@@ -1,14 +1,16 @@
 """Running a build tool."""
 
+import os
+import re
 import shlex
 import subprocess
-import sys
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from pytest_d4r.errors import BuildError
+from pytest_d4r.support import progress
 from pytest_d4r.support.files import reason
 from pytest_d4r.support.processes import kill_tree
 
@@ -61,7 +63,7 @@ class Runner:
         if self.show_commands:
             usage = [line for line in log.splitlines() if "registers" in line or "entry f" in line]
             seconds = time.perf_counter() - started
-            print(f"d4r: {seconds:.2f} s: {shlex.join(words)}", *usage, sep="\n  ", file=sys.stderr)
+            progress.show("\n  ".join([f"d4r: {seconds:.2f} s: {shlex.join(words)}", *usage]))
 
 
 def tail(log: str) -> str:
@@ -72,3 +74,10 @@ def identity(tool: Path) -> str:
     """Tells one build of a tool from another without running or reading it."""
     real = tool.resolve()
     return f"{real} {real.stat().st_size} {real.stat().st_mtime_ns}" if real.exists() else ""
+
+
+def prerequisites(rule: bytes) -> tuple[Path, ...]:
+    """Of a Makefile rule."""
+    listed = re.split(r":\s", os.fsdecode(rule), maxsplit=1)[1]
+    names = re.findall(r"(?:\\ |\S)+", re.sub(r"\\\r?\n", " ", listed))
+    return tuple(Path(re.sub(r"\\([ #])", r"\1", name)).absolute() for name in names)

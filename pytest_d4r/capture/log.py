@@ -5,12 +5,11 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import BinaryIO
 
-from filelock import FileLock
-
 from pytest_d4r.capture.store import open_blob
 from pytest_d4r.launch import Blob
 from pytest_d4r.support.digests import digest
 from pytest_d4r.support.files import cache_root, write_atomic
+from pytest_d4r.support.locks import exclusive
 
 # What the log last said of a handle: the line's `key=value` fields, and `size` for a linear one.
 Fields = dict[str, str]
@@ -36,8 +35,7 @@ def read_handles(log: Blob, wanted: Mapping[int, list[int]]) -> Handles:
     # Parallel workers and later runs share one pass over a large log.
     identity = (_CACHE_VERSION, log.path, log.size, log.path.stat().st_mtime_ns, wanted)
     cached = cache_root() / "logs" / f"{digest(repr(identity))}.json"
-    cached.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(cached.with_suffix(".lock")):
+    with exclusive(cached.with_suffix(".lock")):
         try:
             return {sequence: dict(rows) for sequence, rows in json.loads(cached.read_bytes())}
         except (OSError, ValueError, TypeError):

@@ -220,7 +220,8 @@ class LaunchReader:
                 raise ValueError
         except (KeyError, ValueError):
             raise InputError(
-                f"{self._capture.store.place('run/run.log')}: the cuTexObjectCreate line of texture "
+                f"{self._capture.store.place('run/run.log')}: the cuTexObjectCreate line of "
+                "texture "
                 f"{offset} is damaged. State its sampler as `samplers.{offset}` in d4r.toml."
             ) from None
         if logged.get("view", "(nil)").strip("0x") not in ("(nil)", ""):
@@ -235,6 +236,7 @@ class LaunchReader:
                 a, b = texture.data.array, surface.expected.array
                 if np.array_equal(a[::4099], b[::4099]) and a.any() and np.array_equal(a, b):
                     self._notes.append(
-                        f"texture {texture.offsets[0]} was dumped with the same contents as surface "
+                        f"texture {texture.offsets[0]} was dumped with the same contents as "
+                        "surface "
                         f"{surface.offset}; if they share an array, the texture is stale"
                     )

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -171,12 +172,11 @@ def _errors(
 
 def _merge(parts: list[Errors]) -> Errors:
     largest = ("max_abs", "max_ulp", "peak", "worst")
-    return Errors(
-        **{
-            name: (max if name in largest else sum)([getattr(part, name) for part in parts])
-            for name in Errors.__dataclass_fields__
-        }
-    )
+    merged: dict[str, Any] = {
+        name: (max if name in largest else sum)([getattr(part, name) for part in parts])
+        for name in Errors.__dataclass_fields__
+    }
+    return Errors(**merged)
 
 
 def _locate(expected: Array, actual: Array, errors: Errors, start: int) -> int:

@@ -160,7 +160,7 @@ def _surface(
 
 
 def _extent(surface: Surface, mask: Array) -> str:
-    plane = mask.any(axis=0)
+    plane = np.asarray(mask.any(axis=0))
     rows = np.flatnonzero(mask.reshape(len(mask), -1).any(axis=1))
     columns, channels = np.flatnonzero(plane.any(axis=1)), np.flatnonzero(plane.any(axis=0))
     names = ",".join(str(kept_channels(surface)[channel]) for channel in channels)

@@ -1,5 +1,6 @@
 """What every device offers."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -27,7 +28,7 @@ class LoadedModule:
     log: str = ""  # the driver's stderr
 
 
-class Device(Protocol):
+class Device(Hashable, Protocol):
     """Failures are `DeviceError`s, and leave the device ready for the next launch."""
 
     @property

@@ -39,8 +39,10 @@ class Element:
     def _rank(self, bits: Array) -> Array:
         sign = self.bits.type(1 << (8 * self.size - 1))
         if self.is_float:
-            return np.where(bits >= sign, sign - (bits ^ sign), bits | sign)
-        return bits ^ sign if self.dtype.kind == "i" else bits
+            rank: Array = np.where(bits >= sign, sign - (bits ^ sign), bits | sign)
+        else:
+            rank = bits ^ sign if self.dtype.kind == "i" else bits
+        return rank
 
     def show(self, bits: int) -> str:
         stored = np.array([bits], self.bits)

@@ -1,4 +1,4 @@
-"""The pytest entry point. Every pytest run imports it, so heavy imports wait until they are needed."""
+"""The pytest entry point. Every pytest run imports it, so heavy imports wait until needed."""
 
 import pytest
 
@@ -45,6 +45,15 @@ def pytest_configure(config: pytest.Config) -> None:
         from pytest_d4r.plugin.run import activate
 
         activate(config)
+
+
+@pytest.hookimpl(optionalhook=True, tryfirst=True)
+def pytest_xdist_auto_num_workers(config: pytest.Config) -> int | None:
+    if not options.is_asked(config):
+        return None
+    from pytest_d4r.plugin.workers import auto_worker_count
+
+    return auto_worker_count(config)
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:

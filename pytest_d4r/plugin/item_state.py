@@ -108,6 +108,7 @@ class ItemState:
         payload: dict[str, Any] = {
             "result": replace(trial.result, outcome=outcome, test=report.nodeid).to_plain(),
             "device": trial.device.describe(),
+            "is_overridden": bool(trial.device.override(trial.case.kernel)),
         }
         if snapshot.wanted != snapshot.stored:
             payload["snapshot"] = (snapshot.name, snapshot.wanted)
@@ -115,6 +116,5 @@ class ItemState:
             from pytest_d4r.report.pictures import pictures
 
             payload["pictures"] = pictures(self.replayed.comparison, self.replayed.outputs)
-        if override := trial.device.override(trial.case.kernel):
-            payload["override"] = str(override)
+
         return payload

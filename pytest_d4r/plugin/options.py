@@ -68,7 +68,7 @@ def is_configured(config: pytest.Config) -> bool:
 
 
 def plain_settings(config: pytest.Config) -> dict[str, Any]:
-    """The command line over the ini file. A source on the command line replaces all of the ini's."""
+    """The command line over the ini file. A source given there replaces all of the ini's."""
     ini, typed = _ini_values(config), _typed_values(config)
     if names_sources(config):
         ini = {name: value for name, value in ini.items() if name not in _SOURCES}

@@ -1,9 +1,11 @@
 """A pytest run that uses us: its rig, and the hooks around collection and each item."""
 
+import sys
+import threading
 from collections.abc import Generator, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from fnmatch import fnmatchcase
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +14,7 @@ import pytest
 from pytest_d4r.errors import D4rError, UsageError
 from pytest_d4r.plugin import options
 from pytest_d4r.settings import Settings
+from pytest_d4r.support import progress
 
 if TYPE_CHECKING:
     from pytest_d4r.plugin.item_state import ItemState
@@ -24,6 +27,7 @@ if TYPE_CHECKING:
 
 _RUN = pytest.StashKey["Run"]()
 _BUILT_IN_ID = "d4r"
+_ONE_LINE_AT_A_TIME = threading.Lock()
 
 
 def activate(config: pytest.Config) -> "Run":
@@ -35,7 +39,14 @@ def activate(config: pytest.Config) -> "Run":
             run = config.stash[_RUN] = Run(config)
         for plugin in (run, ItemHooks(run), *([] if run.is_worker else [Summary(run)])):
             config.pluginmanager.register(plugin)
+        config.add_cleanup(progress.redirect(partial(_show_progress, config)))
     return config.stash[_RUN]
+
+
+def _show_progress(config: pytest.Config, line: str) -> None:
+    capture = config.pluginmanager.get_plugin("capturemanager")
+    with _ONE_LINE_AT_A_TIME, capture.global_and_fixture_disabled() if capture else nullcontext():
+        print(line, file=sys.stderr, flush=True)
 
 
 @contextmanager
@@ -211,6 +222,11 @@ class Run:
             )
         return report
 
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+        """xdist hands out runs of neighbours, so this keeps a module on few workers."""
+        if self.is_worker and self.is_standalone:
+            items.sort(key=_module_order)
+
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         self._needed = session.items
 
@@ -223,6 +239,17 @@ def case_of(item: pytest.Item) -> Any:
     """The item's case, if it has one."""
     case = getattr(getattr(item, "callspec", None), "params", {}).get("d4r_launch")
     return case if hasattr(case, "frame") else None
+
+
+def _module_order(item: Any) -> tuple[int, str, str]:
+    """A recipe's launches keep their order, as each feeds the next."""
+    if not (case := case_of(item)):
+        return 0, "", ""
+    return (
+        item.callspec.indices.get("d4r_device", 0),
+        case.group,
+        case.kernel * (case.option == "capture"),
+    )
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """On the controller: gathers results, writes snapshots and reports, and sets the exit status."""
 
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -9,6 +10,7 @@ from pytest_d4r.plugin import options
 from pytest_d4r.plugin.run import Run
 
 if TYPE_CHECKING:
+    from pytest_d4r.report.html import Gallery
     from pytest_d4r.report.result import Result
 
 
@@ -17,11 +19,17 @@ class Summary:
         self._run = run
         self._results: list[Result] = []
         self._devices: dict[str, None] = {}
-        self._pictures: dict[str, Any] = {}
+
         self._overrides: dict[str, list[Result]] = {}
         self._lines: list[str] = []
         self._problems: list[str] = []
         self._usage_error = ""
+
+    @cached_property
+    def _gallery(self) -> "Gallery":
+        from pytest_d4r.report.html import Gallery
+
+        return Gallery()
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if not (payload := vars(report).pop("d4r", None)):
@@ -32,9 +40,9 @@ class Summary:
         self._results.append(result)
         self._devices |= dict.fromkeys(payload["device"])
         if "pictures" in payload:
-            self._pictures[result.test] = payload["pictures"]
-        if "override" in payload:
-            self._overrides.setdefault(payload["override"], []).append(result)
+            self._gallery.add(result, payload["pictures"])
+        if payload["is_overridden"]:
+            self._overrides.setdefault(result.kernel, []).append(result)
         if "snapshot" in payload:
             try:
                 self._run.rig.snapshots.write(*payload["snapshot"])
@@ -73,7 +81,10 @@ class Summary:
     def _record_validation(self, session: pytest.Session) -> None:
         settings = self._run.settings
         if (settings.native or settings.texture) and not self._usage_error:
-            self._lines += self._run.preparation.record_validation(self._overrides)
+            from pytest_d4r.replay.validation import record_validation
+
+            folder = self._run.preparation.native_folder()
+            self._lines += record_validation(folder, self._overrides, settings)
 
     def _write_reports(self, session: pytest.Session) -> None:
         from pytest_d4r.report import documents
@@ -90,7 +101,7 @@ class Summary:
         if settings.html:
             from pytest_d4r.report.html import to_html
 
-            write_atomic(settings.html, to_html(run, self._pictures))
+            write_atomic(settings.html, to_html(run, self._gallery))
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         if not (self._results or self._problems):

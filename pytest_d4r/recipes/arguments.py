@@ -122,7 +122,8 @@ def lay_out(
         raise launch.error(
             "args", f"has {len(arguments)} arguments, and {signature} takes {len(entry.parameters)}"
         )
-    placed, end = [], 0
+    placed: list[tuple[int, Argument]] = []
+    end = 0
     for given, parameter, (offset, size) in zip(
         arguments, entry.parameters, entry.parameter_layout(), strict=True
     ):

@@ -59,7 +59,7 @@ class Chain:
             expected = Blob.of(after.get(each.name, self._state[each.name][1]))
             tolerance = step.tolerance if each.name in changed else None
             if isinstance(each, Surface):
-                return replace(each, expected=expected, tolerance=tolerance)
+                return replace(each, expected=expected, tolerance=tolerance)  # type: ignore[call-arg]
             regions = tuple(replace(region, tolerance=tolerance) for region in each.regions)
             return replace(each, expected=expected, regions=regions)
 

@@ -43,7 +43,8 @@ class Function:
 
     def call_with(self, offered: Mapping[str, Any]) -> Any:
         """Passes those of `offered` that the function's parameters name."""
-        function, chosen = self._resolve(), {}
+        function = self._resolve()
+        chosen: dict[str, Any] = {}
         for name, parameter in inspect.signature(function).parameters.items():
             if parameter.kind == parameter.VAR_KEYWORD:
                 chosen |= dict(offered)

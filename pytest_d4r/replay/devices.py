@@ -29,6 +29,7 @@ class OpenDevice:
     reason: str
     switches: Switches
     timeout: float
+    cache_home: Path | None = None  # if the user chose ZLUDA's cache
     failures: dict[str, str] = field(default_factory=dict)  # by module digest
 
     @property
@@ -115,21 +116,20 @@ def open_device(settings: Settings, switches: Switches, worker: int | None = Non
         limit = settings.compile_timeout
         return DriverDevice(replace(setup, ordinal=ordinal, spread=spread, compile_timeout=limit))
 
-    if kind in ("auto", "zluda") and (found := discovery.find(settings.zluda)):
+    search = discovery.require if kind == "zluda" else discovery.find
+    if kind in ("auto", "zluda") and (found := search(settings.zluda)):
         zluda, why = found
         try:
             cache = settings.cache_home or zluda.private_cache(switches, settings.cache_dir)
             backend = driver(zluda.driver_setup(switches, settings.rocm, cache))
-            return opened("zluda", backend, why, switches)
+            return replace(opened("zluda", backend, why, switches), cache_home=settings.cache_home)
         except (DeviceError, InputError) as error:
             raise UsageError(
-                f"ZLUDA at {zluda.library} ({why}) cannot open: {error}\nIf a library is not found, "
-                "it may be one that ZLUDA needs: name ROCm's folder with --d4r-rocm, or run `d4r doctor`."
+                f"ZLUDA at {zluda.library} ({why}) cannot open: {error}\nIf a library is not "
+                "found, "
+                "it may be one that ZLUDA needs: name ROCm's folder with --d4r-rocm, or run `d4r "
+                "doctor`."
             ) from None
-    if kind == "zluda":
-        raise UsageError(
-            "no ZLUDA was found. Name one with --d4r-zluda, or run `d4r zluda install`."
-        )
     if switches.is_inherited:
         switches = Switches()  # they mean nothing to another device
     if kind != "cpu":
@@ -139,9 +139,9 @@ def open_device(settings: Settings, switches: Switches, worker: int | None = Non
         except DeviceError as error:
             if kind == "cuda":
                 raise UsageError(f"the device {settings.device} cannot open: {error}") from None
-            reason = (
-                f"no ZLUDA is set and NVIDIA's driver did not open ({str(error).splitlines()[0]})"
-            )
+            cause = str(error).splitlines()[0]
+            absent = "is not installed" if "No such file" in cause else f"did not open ({cause})"
+            reason = f"no ZLUDA is set and NVIDIA's driver {absent}"
         else:
             if info.name.endswith("[ZLUDA]"):
                 nvidia.close()

@@ -40,10 +40,13 @@ class Rig:
             self._devices[key] = open_device(settings, key[1], self.worker)
         return self._devices[key]
 
-    def only_device(self) -> OpenDevice:
+    def only_switches(self) -> Switches:
         if len(self.switch_sets) > 1:
             raise UsageError("this command takes one switch set")
-        return self.device()
+        return self.switch_sets[0]
+
+    def only_device(self) -> OpenDevice:
+        return self.device(self.only_switches())
 
     def baseline(self, candidate: OpenDevice) -> OpenDevice | None:
         if not (side := self.settings.against):

@@ -55,7 +55,7 @@ def _distinct(cases: list[Case]) -> list[Case]:
     sources: dict[str, set[Path]] = defaultdict(set)
     for case in cases:
         sources[case.group].add(case.source)
-    names = {}
+    names: dict[Path, str] = {}
     for paths in (paths for paths in sources.values() if len(paths) > 1):
         depth = next(n for n in range(1, 999) if len({p.parts[-n:] for p in paths}) == len(paths))
         names |= {path: "+".join(map(safe_name, path.parts[-depth:])) for path in paths}

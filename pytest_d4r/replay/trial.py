@@ -17,6 +17,7 @@ from pytest_d4r.replay.devices import OpenDevice
 from pytest_d4r.replay.replay import Replay, replay
 from pytest_d4r.replay.rig import Rig
 from pytest_d4r.report.result import OutputResult, Result
+from pytest_d4r.settings import Settings
 from pytest_d4r.support.files import safe_name
 
 _TIMING_RUNS = 5
@@ -44,15 +45,19 @@ def command_line(words: list[str]) -> str:
     return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
 
 
+def rerun_command(case: Case, device: OpenDevice, settings: Settings, test: str = "") -> str:
+    chosen = [f"--d4r-{case.option}={case.source}", f"--d4r-kernel={case.kernel}"]
+    words = ["pytest", *filter(None, [test]), *chosen, f"--d4r-frame={case.frame}"]
+    return command_line(words + device.arguments() + settings.arguments())
+
+
 class Trial:
     def __init__(self, rig: Rig, case: Case, device: OpenDevice, test: str = "") -> None:
         self.rig, self.case, self.device = rig, case, device
         self.snapshot = SnapshotUse()
         self.passed = False
         self.launch: Launch | None = None
-        chosen = [f"--d4r-{case.option}={case.source}", f"--d4r-kernel={case.kernel}"]
-        words = ["pytest", *filter(None, [test]), *chosen, f"--d4r-frame={case.frame}"]
-        rerun = command_line(words + device.arguments() + rig.settings.arguments())
+        rerun = rerun_command(case, device, rig.settings, test)
         self.result = Result(
             case.id, str(case.source), case.kernel, case.sequence, device.profile, rerun
         )

@@ -13,7 +13,8 @@ def inspection_text(found: dict[str, Any]) -> str:
         lines = [f"AMDGPU code object for {found['code_object']['target']}"]
         for kernel in found["code_object"]["kernels"]:
             lines.append(
-                "  {name}: shader mode {shader_mode}, wave size {wave_size}, {vgprs} VGPRs, {sgprs} "
+                "  {name}: shader mode {shader_mode}, wave size {wave_size}, {vgprs} VGPRs, "
+                "{sgprs} "
                 "SGPRs, spills {vgpr_spills} VGPR and {sgpr_spills} SGPR".format(**kernel)
             )
     else:
@@ -27,7 +28,10 @@ def _binary(found: dict[str, Any]) -> Iterator[str]:
         for kernel in module["kernels"]:
             yield f"  {kernel['name']}"
             yield from (
-                f"    not on the cpu device: {problem}" for problem in kernel["unsupported"]
+                "    not on the cpu device: line {line}: `{instruction}`: {reason}".format(
+                    **problem
+                )
+                for problem in kernel["unsupported"]
             )
     kernels = sum(len(module["kernels"]) for module in found["modules"])
     yield (

@@ -25,7 +25,7 @@ def verdict_words(result: Result) -> str:
 def output_summary(output: OutputResult) -> list[str]:
     lines = []
     if output.written is not None:
-        matching = "" if output.differing else ", and all of those match"
+        matching = "" if output.differing or not output.written else ", and all of those match"
         lines.append(f"partly written: {output.written:,} of {output.total:,} elements{matching}")
     if output.differing:
         noun = "elements" if output.type else "bytes"

@@ -31,6 +31,6 @@ def file_sha256(path: Path) -> str:
 def _hash_file(path: Path, algorithm: Any) -> str:
     try:
         with path.open("rb") as stream:
-            return hashlib.file_digest(stream, algorithm).hexdigest()
+            return str(hashlib.file_digest(stream, algorithm).hexdigest())
     except OSError as error:
         raise InputError(f"cannot read {path}: {reason(error)}") from None

@@ -5,6 +5,7 @@ import os
 import re
 import secrets
 import shutil
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -91,9 +92,10 @@ def staged_folder(path: Path) -> Iterator[Path]:
     try:
         yield scratch
         try:
-            if path.exists():
-                os.replace(path, retired)
-            os.replace(scratch, path)
+            if not _exchange(scratch, path):
+                if path.exists():
+                    os.replace(path, retired)
+                os.replace(scratch, path)
         except OSError as error:
             raise UsageError(f"cannot replace {path}: {reason(error)}") from None
     finally:
@@ -101,6 +103,17 @@ def staged_folder(path: Path) -> Iterator[Path]:
             os.replace(retired, path)
         shutil.rmtree(scratch, ignore_errors=True)
         shutil.rmtree(retired, ignore_errors=True)
+
+
+def _exchange(first: Path, second: Path) -> bool:
+    """Linux can swap two folders in one step, so that no kill finds neither in place."""
+    import ctypes
+
+    swap = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
+    here, exchange = -100, 2  # AT_FDCWD and RENAME_EXCHANGE
+    return swap is not None and not swap(
+        here, os.fsencode(first), here, os.fsencode(second), exchange
+    )
 
 
 def cache_root(chosen: Path | None = None) -> Path:

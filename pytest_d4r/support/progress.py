@@ -1,8 +1,7 @@
 """Lines that tell the user that long work goes on."""
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 _sinks: list[Callable[[str], None]] = [lambda line: print(line, file=sys.stderr, flush=True)]
 
@@ -11,11 +10,7 @@ def show(line: str) -> None:
     _sinks[-1](line)
 
 
-@contextmanager
-def shown_by(sink: Callable[[str], None]) -> Iterator[None]:
-    """pytest captures stderr, so the plugin brings a way to the terminal."""
+def redirect(sink: Callable[[str], None]) -> Callable[[], None]:
+    """pytest captures stderr, so the plugin brings a way to the terminal. Returns the way back."""
     _sinks.append(sink)
-    try:
-        yield
-    finally:
-        _sinks.remove(sink)
+    return lambda: _sinks.remove(sink)

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,11 +14,12 @@ from pytest_d4r.errors import UsageError
 from pytest_d4r.support.digests import digest, file_digest
 from pytest_d4r.support.files import cache_root
 from pytest_d4r.support.tables import listing
-from pytest_d4r.zluda.layout import load_order
+from pytest_d4r.zluda.layout import DRIVERS, load_order
+from pytest_d4r.zluda.record import Install
 from pytest_d4r.zluda.switches import NATIVE_DIR, Switches
 
 _WINDOWS = sys.platform == "win32"
-_LIBRARIES = ("nvcuda.dll",) if _WINDOWS else ("libnvcuda.so", "libcuda.so.1", "libcuda.so")
+_LIBRARIES = tuple(name for name in DRIVERS if name.endswith(".dll") == _WINDOWS)
 _SUBFOLDERS = ("", "target/release", "zluda", "lib")
 
 
@@ -38,9 +40,7 @@ class Zluda:
             raise UsageError(f"--d4r-rocm: {rocm} is not a folder")
         libraries = rocm_libraries(rocm)
         folders = (str(self.library.parent), str(libraries))
-        environment = switches.environment()
-        variable = "PATH" if _WINDOWS else "LD_LIBRARY_PATH"
-        environment[variable] = os.pathsep.join(filter(None, (*folders, environment.get(variable))))
+        environment = with_library_folders(switches.environment(), folders)
         environment["XDG_CACHE_HOME"] = str(cache_home)
         environment["ZLUDA_CACHE_DIR"] = str(cache_database(cache_home).parent)
         order = load_order(self.library, libraries) if _WINDOWS else [self.library]
@@ -52,6 +52,13 @@ class Zluda:
             digest=self.digest,
             reload_modules=bool(switches.get(NATIVE_DIR)),
         )
+
+
+def with_library_folders(environment: dict[str, str], folders: Iterable[str]) -> dict[str, str]:
+    variable = "PATH" if _WINDOWS else "LD_LIBRARY_PATH"
+    return environment | {
+        variable: os.pathsep.join(filter(None, (*folders, environment.get(variable))))
+    }
 
 
 def cache_database(cache_home: Path) -> Path:
@@ -80,13 +87,33 @@ def locate(place: str) -> Zluda:
     path = Path(place).expanduser()
     if not path.is_absolute() and (installs_root() / place).is_dir():
         path = installs_root() / place
+    if installed := Install.read(path.parent if path.is_file() else path):
+        installed.check_whole()
     if library := path if path.is_file() else library_in(path):
         return Zluda(library.absolute())
     if path.is_dir():
         raise UsageError(f"{path} holds no {' or '.join(_LIBRARIES)}. Has ZLUDA been built there?")
-    installed = sorted(each.name for each in installs_root().glob("[!.]*") if each.is_dir())
     raise UsageError(
-        f"no ZLUDA at {place}, and no install of that name. Installed: {listing(installed)}"
+        f"no ZLUDA at {place}, and no install of that name. Installed: {listing(_installed())}"
+    )
+
+
+def _installed() -> list[str]:
+    return sorted(each.name for each in installs_root().glob("[!.]*") if each.is_dir())
+
+
+def require(configured: str) -> tuple[Zluda, str]:
+    """For a user who has asked for ZLUDA, though perhaps not for one build."""
+    if found := find(configured):
+        return found
+    if named := os.environ.get("ZLUDA"):
+        return locate(named), "named by ZLUDA"
+    if len(names := _installed()) == 1:
+        return locate(names[0]), "the only install"
+    raise UsageError(
+        f"name a ZLUDA with --d4r-zluda. Installed: {listing(names)}"
+        if names
+        else "no ZLUDA was found. Name one with --d4r-zluda, or run `d4r zluda install`."
     )
 
 

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+DRIVERS = ("nvcuda.dll", "libnvcuda.so", "libcuda.so.1", "libcuda.so")
 ALIASES = {
     "cublas.dll": ("cublas64_11.dll",),
     "cusparse.dll": ("cusparse64_11.dll",),

@@ -1,5 +1,9 @@
 """Floating-point arithmetic, comparisons and approximations."""
 
+from dataclasses import asdict
+
+from pytest_d4r.ptx.bounds import bound_of
+
 from .form import Form
 from .integers import COMPARISONS, from_table
 
@@ -35,25 +39,17 @@ _TESTS = (
     ),
 )
 
-# The ISA's bounds. `ulp` beside `rel` covers results so small that they have few digits.
-_APPROXIMATIONS = (
-    ("rcp.approx.f32 rcp.approx.ftz.f32", "f32", {"ulp": 1}),
-    ("sqrt.approx.f32 sqrt.approx.ftz.f32", "f32", {"rel": 2**-23, "ulp": 1}),
-    ("rsqrt.approx.f32 rsqrt.approx.ftz.f32", "f32", {"rel": 2**-22.9, "ulp": 2}),
-    ("ex2.approx.f32 ex2.approx.ftz.f32", "f32", {"ulp": 2}),
-    ("lg2.approx.f32 lg2.approx.ftz.f32", "f32", {"abs": 2**-22, "rel": 2**-22}),
-    ("sin.approx.f32 sin.approx.ftz.f32", "angle", {"abs": 2**-20.5}),
-    ("cos.approx.f32 cos.approx.ftz.f32", "angle", {"abs": 2**-20.5}),
-    ("tanh.approx.f32", "f32", {"rel": 2**-11}),
-    ("div.approx.f32 div.approx.ftz.f32", "f32 f32/middling", {"ulp": 2}),
-    ("div.full.f32 div.full.ftz.f32", "f32 f32", {"ulp": 2}),
-    ("ex2.approx.f16 ex2.approx.f16x2", "T", {"rel": 2**-9.9, "ulp": 1}),
-    ("tanh.approx.f16 tanh.approx.f16x2", "T", {"abs": 2**-10.987, "ulp": 1}),
-    ("ex2.approx.ftz.bf16 ex2.approx.ftz.bf16x2", "T", {"rel": 2**-7}),
-    ("tanh.approx.bf16 tanh.approx.bf16x2", "T", {"abs": 2**-8}),
-    ("rcp.approx.ftz.f64 rsqrt.approx.ftz.f64", "f64", {"ulp": 2**32}),  # the upper word's last bit
-    ("rsqrt.approx.f64", "f64", {"rel": 2**-22.9}),
-)
+_APPROXIMATIONS = {
+    "T": """
+        rcp.approx.f32 rcp.approx.ftz.f32 sqrt.approx.f32 sqrt.approx.ftz.f32 rsqrt.approx.f32
+        rsqrt.approx.ftz.f32 ex2.approx.f32 ex2.approx.ftz.f32 lg2.approx.f32 lg2.approx.ftz.f32
+        tanh.approx.f32 ex2.approx.f16 ex2.approx.f16x2 tanh.approx.f16 tanh.approx.f16x2
+        ex2.approx.ftz.bf16 ex2.approx.ftz.bf16x2 tanh.approx.bf16 tanh.approx.bf16x2
+        rcp.approx.ftz.f64 rsqrt.approx.ftz.f64 rsqrt.approx.f64""",
+    "angle": "sin.approx.f32 sin.approx.ftz.f32 cos.approx.f32 cos.approx.ftz.f32",
+    "f32 f32/middling": "div.approx.f32 div.approx.ftz.f32",
+    "f32 f32": "div.full.f32 div.full.ftz.f32",
+}
 
 
 def forms():
@@ -67,10 +63,17 @@ def forms():
     yield from from_table(_TESTS)
     yield from from_table([("setp.lt setp.geu", ("bf16",), "pred", "T T")], sm=90)
     yield Form("setp.ltu.f16x2", "pred pred", "f16x2 f16x2", "setp.ltu.f16x2 d|p, a, b;")
-    for opcodes, operands, bound in _APPROXIMATIONS:
+    for operands, opcodes in _APPROXIMATIONS.items():
         for opcode in opcodes.split():
             kind, sm = opcode.rpartition(".")[2], 90 if "bf16" in opcode else 89
-            yield Form(opcode, kind, operands.replace("T", kind), "", bound | ANY_NAN, sm=sm)
+            yield Form(
+                opcode,
+                kind,
+                operands.replace("T", kind),
+                "",
+                asdict(bound_of(opcode)) | ANY_NAN,
+                sm=sm,
+            )
     yield from _sequences()
 
 
@@ -83,7 +86,10 @@ def _sequences():
         f"add.{mode}.f32 d{n}, a, b;" for n, mode in enumerate(("rz", "rn", "rp", "rm"))
     )
     yield Form("add.f32+mixed-modes", "f32*4", "f32 f32", body, ANY_NAN)
-    body = "mul.rn.ftz.f32 d0, a, b; mul.rn.f32 d1, a, b; add.rn.ftz.f32 d2, a, b; add.rn.f32 d3, a, b;"
+    body = (
+        "mul.rn.ftz.f32 d0, a, b; mul.rn.f32 d1, a, b; add.rn.ftz.f32 d2, a, b; add.rn.f32 d3, "
+        "a, b;"
+    )
     yield Form("mul.f32+mixed-ftz", "f32*4", "f32 f32", body, ANY_NAN)
     yield Form(
         "add.rz.f32+callee",
@@ -91,7 +97,8 @@ def _sequences():
         "f32 f32",
         "add.rz.f32 d0, a, b; call (d1), nearest, (a, b); add.rp.f32 d2, a, b;",
         ANY_NAN,
-        preamble=".func (.reg .f32 r) nearest(.reg .f32 x, .reg .f32 y) { add.rn.f32 r, x, y; ret; }",
+        preamble=".func (.reg .f32 r) nearest(.reg .f32 x, .reg .f32 y) "
+        "{ add.rn.f32 r, x, y; ret; }",
     )
     body = """
         and.b32 t0, a, 0x80000000; or.b32 t0, t0, 0x3F000000;

@@ -92,7 +92,8 @@ def _wmma(shape, layouts, kind, a_count, b_count, total, c_count):
         held[name] = "{" + ", ".join(f"f{name}{n}" for n in range(count)) + "}"
         lines += [
             f"ld.param.u64 w0, [{name}_at]; mad.wide.u32 w0, t0, 32, w0;",
-            f"wmma.load.{name}.sync.aligned.{layout}.{shape}.global.{type_name} {held[name]}, [w0], {stride};",
+            f"wmma.load.{name}.sync.aligned.{layout}.{shape}.global.{type_name} {held[name]}, "
+            f"[w0], {stride};",
         ]
     types = f"{total}.{total}" if kind == "f16" else f"{total}.{kind}.{kind}.{total}"
     opcode = f"wmma.mma.sync.aligned.{layouts}.{shape}.{types}"

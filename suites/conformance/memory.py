@@ -55,7 +55,8 @@ def forms():
         "ld.global.u32+zeroed",
         "u32",
         "bits",
-        "mov.u64 w0, fresh; mad.wide.u32 w0, lane, 4, w0; ld.global.u32 d, [w0]; st.global.u32 [w0], a;",
+        "mov.u64 w0, fresh; mad.wide.u32 w0, lane, 4, w0; ld.global.u32 d, [w0]; st.global.u32 "
+        "[w0], a;",
         preamble=".global .align 4 .u32 fresh[1024];",
         scales=False,
     )

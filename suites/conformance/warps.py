@@ -45,7 +45,10 @@ def forms():
         yield Form(f"redux.sync.{suffix}", suffix[-3:], "u32", f"redux.sync.{suffix} d, a, -1;")
     yield Form("bar.red.popc.u32", "u32", "pred", "bar.red.popc.u32 d, 0, !a;")
     for logic in ("and", "or"):
-        body = f"setp.lt.u32 p0, lane, 300; setp.lt.u32 p1, lane, 128; @p0 mov.pred a, p1; bar.red.{logic}.pred d, 1, a;"
+        body = (
+            "setp.lt.u32 p0, lane, 300; setp.lt.u32 p1, lane, 128; @p0 mov.pred a, p1; "
+            f"bar.red.{logic}.pred d, 1, a;"
+        )
         yield Form(f"bar.red.{logic}.pred", "pred", "pred", body)
     yield Form(
         "bar.arrive",

@@ -1,4 +1,4 @@
-"""The denoiser's inputs: shapes under a moving camera. No libm, so every host gets the same bits."""
+"""The denoiser's inputs: shapes under a moving camera. No libm, so all hosts get like bits."""
 
 import numpy as np
 

@@ -42,6 +42,7 @@ CUresult cuDeviceGetName(char *name, int size, CUdevice device) { return snprint
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device) {
     return *value = attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR ? 8 : 9, 0;
 }
+CUresult cuDeviceTotalMem_v2(size_t *size, CUdevice device) { return *size = (size_t)atoi(getenv("DOUBLE_MEGABYTES") ?: "16384") << 20, 0; }
 CUresult cuCtxCreate_v2(CUcontext *context, unsigned flags, CUdevice device) { return *context = (CUcontext)objects, 0; }
 CUresult cuCtxSynchronize(void) { return sticky; }
 CUresult cuGetErrorString(CUresult error, const char **text) { return *text = "refused by the test double", 0; }

@@ -33,6 +33,7 @@ FORWARD(cuMemAlloc_v2) FORWARD(cuMemFree_v2) FORWARD(cuMemHostAlloc) FORWARD(cuM
 FORWARD(cuMemcpyHtoD_v2) FORWARD(cuMemcpyDtoH_v2) FORWARD(cuMemsetD8_v2) FORWARD(cuMemcpy2D_v2)
 FORWARD(cuArrayDestroy) FORWARD(cuTexObjectCreate) FORWARD(cuTexObjectDestroy) FORWARD(cuSurfObjectCreate)
 FORWARD(cuSurfObjectDestroy) FORWARD(cuEventCreate) FORWARD(cuEventRecord) FORWARD(cuEventElapsedTime)
+FORWARD(cuDeviceTotalMem_v2)
 
 ABSENT(cuGetErrorName) ABSENT(cuMemHostRegister_v2) ABSENT(cuMemAllocHost_v2) ABSENT(cuMemAllocManaged)
 ABSENT(cuMemCreate) ABSENT(cuLinkCreate_v2) ABSENT(cuFuncGetParamInfo) ABSENT(cuDriverGetVersion)

@@ -40,7 +40,8 @@ class CpuDevice:
     def run(self, launch: Launch, *, surface_fill: int = 0, timeout: float = 0) -> Outputs:
         program = self._program(launch.module, launch.kernel)
         parameter_layout(launch)
-        if not (0 < prod(launch.block) <= _MOST_THREADS and prod(launch.grid)):
+        threads: int = prod(launch.block)
+        if 0 in launch.grid or not 0 < threads <= _MOST_THREADS:
             raise DeviceError(
                 f"no GPU launches a grid of {launch.grid} with blocks of {launch.block}: "
                 f"a block has 1 to {_MOST_THREADS} threads, and a grid at least one block"
@@ -119,7 +120,8 @@ def _prepare(module: Module, kernel: str) -> Program:
         raise DeviceError(str(error)) from None
     if program.problems:
         lines = [
-            f"{module.origin}:{each.line}: the cpu device cannot run `{program.parsed.statement(each)}`: {why}"
+            f"{module.origin}:{each.line}: the cpu device cannot run "
+            f"`{program.parsed.statement(each)}`: {why}"
             for each, why in program.problems[:_PROBLEMS_SHOWN]
         ]
         if (more := len(program.problems) - _PROBLEMS_SHOWN) > 0:

@@ -115,7 +115,8 @@ class Lanes(dict[int, Array]):
 
     @cached_property
     def thread(self) -> Array:
-        return (self.ids - self.block * self.batch.block_lanes).astype(np.uint32)
+        within: Array = self.ids - self.block * self.batch.block_lanes
+        return within.astype(np.uint32)
 
     @cached_property
     def lane(self) -> Array:
@@ -130,7 +131,8 @@ class Lanes(dict[int, Array]):
     def warp(self) -> Array:
         """Counted over the warps that have a lane here."""
         numbers = self.ids >> 5
-        return np.concatenate([[0], np.cumsum(numbers[1:] != numbers[:-1])])
+        counted: Array = np.concatenate([[0], np.cumsum(numbers[1:] != numbers[:-1])])
+        return counted
 
     def by_warp(self, value: Array) -> Array:
         """As (warps, 32), with zeros for absent lanes."""
@@ -143,7 +145,8 @@ class Lanes(dict[int, Array]):
     def ballot(self, condition: Array) -> Array:
         """For each lane, the lanes of its warp that are here and meet `condition`, as bits."""
         words = np.packbits(self.by_warp(condition), bitorder="little").view(np.uint32)
-        return words.take(self.warp)
+        ballots: Array = words.take(self.warp)
+        return ballots
 
     @cached_property
     def present(self) -> Array:

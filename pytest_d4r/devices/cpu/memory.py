@@ -113,11 +113,11 @@ class Memory:
         number = (int(base[0]) + offset) % 2**64 >> REGION_BITS
         offsets = base + (offset - region_base(number)) % 2**64
         region = self.regions.get(number)
-        if region and number >= FIRST_VARIABLE and int(offsets.max()) + size <= region.size:
-            if not int(np.bitwise_or.reduce(offsets)) % size:
-                offsets >>= size.bit_length() - 1
-                yield Access(slice(None), region, offsets.view(np.int64))
-                return
+        fits = region and number >= FIRST_VARIABLE and int(offsets.max()) + size <= region.size
+        if region and fits and not int(np.bitwise_or.reduce(offsets)) % size:
+            offsets >>= size.bit_length() - 1
+            yield Access(slice(None), region, offsets.view(np.int64))
+            return
         addresses = lanes.spread(base + offset % 2**64)
         numbers = addresses >> REGION_BITS
         for number in map(int, np.unique(numbers)):
@@ -126,7 +126,8 @@ class Memory:
                 address = int(addresses[here.argmax()])
                 raise lanes.fault(
                     here,
-                    f"a {verb} of {size} bytes at {address:#x} is out of bounds: no allocation is there",
+                    f"a {verb} of {size} bytes at {address:#x} is out of bounds: no allocation is "
+                    "there",
                 )
             positions, start = np.flatnonzero(here), region_base(number)
             yield self._access(

@@ -61,7 +61,8 @@ class Scheduler:
             assert self._source
             parsed = self._program.parsed
             raise DeviceError(
-                f"{parsed.origin}:{self._source.line}: {self._batch.describe(fault.lane)}: {fault}\n"
+                f"{parsed.origin}:{self._source.line}: {self._batch.describe(fault.lane)}: "
+                f"{fault}\n"
                 f"    {parsed.statement(self._source)}"
             ) from None
 
@@ -236,7 +237,8 @@ class Scheduler:
         alike: dict[object, list[Place]] = defaultdict(list)
         for place in waiting:
             way, source = place[-1].way_out, place[-1].source
-            assert isinstance(way, Collective) and source
+            assert isinstance(way, Collective)
+            assert source
             alike[source.opcode if way.rule.kind is Kind.MEMBERS else place].append(place)
         for places in alike.values():
             self._source = places[0][-1].source

@@ -17,7 +17,8 @@ def _thread_index(axis: int, lanes: Lanes) -> Array:
     if sides[axis] == 1:
         return np.zeros(1, np.uint32)
     row = lanes.thread // prod(sides[:axis])
-    return row - row // sides[axis] * sides[axis]
+    index: Array = row - row // sides[axis] * sides[axis]
+    return index
 
 
 def _block_index(axis: int, lanes: Lanes) -> Array:

@@ -91,6 +91,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuDeviceGet": (_P, c_int),
     "cuDeviceGetName": (_P, c_int, c_int),
     "cuDeviceGetAttribute": (_P, c_int, c_int),
+    "cuDeviceTotalMem_v2": (_P, c_int),
     "cuDriverGetVersion": (_P,),
     "cuCtxCreate_v2": (_P, c_uint, c_int),
     "cuCtxSynchronize": (),

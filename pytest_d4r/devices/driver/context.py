@@ -2,7 +2,7 @@
 
 import ctypes
 from contextlib import ExitStack
-from ctypes import byref, c_float, c_int, c_uint64, c_void_p
+from ctypes import byref, c_float, c_int, c_size_t, c_uint64, c_void_p
 from dataclasses import replace
 
 import numpy as np
@@ -29,7 +29,7 @@ class Context:
         self.count: int = driver.create("cuDeviceGetCount", c_int)
         if not self.count or (ordinal >= self.count and not spread):
             raise DeviceError(f"there is no GPU {ordinal}: the driver sees {self.count}")
-        device = driver.create("cuDeviceGet", c_int, ordinal % self.count)
+        device = self._device = driver.create("cuDeviceGet", c_int, ordinal % self.count)
         name = ctypes.create_string_buffer(256)
         driver.call("cuDeviceGetName", name, len(name) - 1, device)
         self.name = name.value.decode(errors="replace")
@@ -46,6 +46,9 @@ class Context:
 
     def driver_version(self) -> int:
         return int(self._driver.create("cuDriverGetVersion", c_int))
+
+    def memory_bytes(self) -> int:
+        return int(self._driver.create("cuDeviceTotalMem_v2", c_size_t, self._device))
 
     def load(self, key: str, image: bytes) -> None:
         self.unload(key)
@@ -76,7 +79,8 @@ class Context:
         notes: list[str] = []
         addresses, guards = self._place_allocations(launch)
         with ExitStack() as cleanup:
-            handles, arrays = {}, {}
+            handles: dict[int, int] = {}
+            arrays = {}
             for texture in launch.textures:
                 array, stand_in = self._array(texture.shape, cleanup, notes, is_surface=False)
                 self._transfers.upload_image(array, texture.shape, texture.data)
@@ -145,7 +149,8 @@ class Context:
                 )
                 raise DeviceError(
                     f"the kernel wrote out of bounds, at byte {distance} of allocation {index}, "
-                    f"which has {size} bytes. --d4r-pad makes room after the arena for debug stores."
+                    f"which has {size} bytes. --d4r-pad makes room after the arena for debug "
+                    "stores."
                 )
 
     def _array(
@@ -174,7 +179,8 @@ class Context:
                 cleanup.callback(self._driver.call, "cuArrayDestroy", array)
                 if code != shape.format.code:
                     notes.append(
-                        f"{FORMATS[code].element.name} stands in for {shape}, which the driver refused"
+                        f"{FORMATS[code].element.name} stands in for {shape}, which the driver "
+                        "refused"
                         + ("; formatted stores (sust.p) to it will be wrong" if is_surface else "")
                     )
                 return array, code != shape.format.code

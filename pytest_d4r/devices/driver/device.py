@@ -34,6 +34,10 @@ class DriverSetup:
     reload_modules: bool = False
 
 
+class DroppedKernels(DeviceError):
+    """The module loaded without some of its kernels."""
+
+
 class DriverDevice:
     def __init__(self, setup: DriverSetup) -> None:
         self.setup = setup
@@ -95,7 +99,7 @@ class DriverDevice:
         self._loaded[key] = replace(loaded, log=f"{loaded.log}\n{worker.log}".strip())
         if missing:
             log = self._loaded[key].log
-            raise DeviceError(
+            raise DroppedKernels(
                 f"{module.origin} loaded, but the driver dropped {', '.join(missing)}. "
                 "A release build of ZLUDA skips what it cannot parse."
                 + (f"\nThe driver's stderr:\n{log}" if log else "")
@@ -124,6 +128,30 @@ class DriverDevice:
             seconds,
             tuple(notes),
         )
+
+    def unload(self, module: Module) -> None:
+        if self._loaded.pop(module.digest, None) and self._worker:
+            try:
+                self._worker.ask("an unload", "unload", module.digest, timeout=_OPEN_SECONDS)
+            except DeviceError:
+                self.close()
+
+    @property
+    def gpu_count(self) -> int:
+        _ = self.worker
+        return self._identity[2]
+
+    def memory_bytes(self) -> int:
+        """Of this GPU, or 0 if the driver does not tell."""
+        try:
+            return int(self.worker.ask("a query", "memory_bytes", timeout=_OPEN_SECONDS))
+        except DeviceError:
+            return 0
+
+    def interrupt(self) -> None:
+        """From another thread: the request under way fails at once."""
+        if worker := self._worker:
+            worker.kill()
 
     def close(self) -> None:
         if self._worker:

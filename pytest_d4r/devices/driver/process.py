@@ -66,8 +66,11 @@ class WorkerProcess:
             return value
         raise DeviceError(value + (f"\nThe driver's stderr:\n{self.log}" if self.log else ""))
 
-    def close(self) -> None:
+    def kill(self) -> None:
         kill_tree(self._process)
+
+    def close(self) -> None:
+        self.kill()
         self._stderr.close()
         with suppress(OSError):
             assert self._process.stdin

@@ -22,7 +22,7 @@ class Transfers:
         self._driver = driver
         self._address = driver.create("cuMemHostAlloc", c_void_p, _STAGING_BYTES, 0)
         pinned = (ctypes.c_ubyte * _STAGING_BYTES).from_address(self._address)
-        self._staging = np.frombuffer(pinned, np.uint8)
+        self._staging = np.frombuffer(memoryview(pinned), np.uint8)
 
     def upload(self, target: int, blob: Blob) -> None:
         for start, size in _pieces(blob.size, _STAGING_BYTES):

@@ -56,7 +56,12 @@ def _load(name: str) -> ctypes.CDLL:
     try:
         return ctypes.CDLL(name)
     except OSError as error:
-        raise DeviceError(f"cannot load {name}: {error}") from None
+        # Windows blames the library itself when one that it needs is missing.
+        cause = (
+            " The file is there, so it is damaged or lacks a library that it needs."
+            * os.path.isfile(name)
+        )
+        raise DeviceError(f"cannot load {name}: {error}.{cause}") from None
 
 
 def _listen(stream: BinaryIO, requests: "queue.SimpleQueue[Any]") -> None:

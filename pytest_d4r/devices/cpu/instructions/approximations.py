@@ -41,7 +41,7 @@ def _on_upper_word(function: Function) -> Function:
 def _approximation(op: Opcode) -> Rule:
     is_full = op.choose(("approx", "full") if op.name == "div" else ("approx",)) == "full"
     (name, form), ftz = take_format(op), op.take("ftz")
-    function = _fast_quotient if op.name == "div" and not is_full else _FUNCTIONS[op.name]
+    function: Function = _fast_quotient if op.name == "div" and not is_full else _FUNCTIONS[op.name]
     if form is F64:
         if op.name not in ("rcp", "rsqrt"):
             raise Unsupported("it has no approximate form for .f64")

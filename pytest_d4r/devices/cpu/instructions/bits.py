@@ -155,7 +155,7 @@ def _nth_set_bit(mask: Array, base: Array, offset: Array) -> Array:
 
 
 def _permute(a: Array, b: Array, selector: Array) -> Array:
-    result = np.zeros(1, np.uint32)
+    result: Array = np.zeros(1, np.uint32)
     for index in range(4):
         choice = selector >> 4 * index
         source = select(choice & 4 != 0, b, a) if len(choice) > 1 else b if choice[0] & 4 else a

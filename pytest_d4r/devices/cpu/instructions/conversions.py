@@ -61,7 +61,7 @@ def _from_integer(op: Opcode, target: Format) -> Function:
             bits = a.astype(np.float32).view(np.uint32)
         elif target is F64:
             nearest, error = exact.from_integer(a)
-            bits = (nearest if mode == "rn" else exact.directed(nearest, error, mode)).view(
+            bits = (nearest if mode == "rn" else exact.directed((nearest, error), mode)).view(
                 np.uint64
             )
         else:

@@ -109,9 +109,9 @@ def double_operation(name: str, mode: str) -> Function:
             result = inexact(*values)[0] if name == "fma" else nearest(*values)
         elif mode == "rm" and name in _SUMS:  # for the sign of a zero
             mirrored = [-values[0], *values[1:-1], -values[-1]]
-            result = -exact.directed(*inexact(*mirrored), mode="rp")
+            result = -exact.directed(inexact(*mirrored), "rp")
         else:
-            result = exact.directed(*inexact(*values), mode=mode)
+            result = exact.directed(inexact(*values), mode)
         order = _NAN_ORDER.get(name, range(count))
         return pass_nans(result.view(np.uint64), [operands[index] for index in order])
 
@@ -160,7 +160,8 @@ def _extreme(op: Opcode) -> Rule:
     def ordered(bits: Array) -> Array:
         """Integers in the order of the floats, with -0 below +0. It is its own inverse."""
         signed = bits.view(form.signed)
-        return signed ^ (signed >> 8 * signed.itemsize - 1 & form.nan)
+        flipped: Array = signed ^ (signed >> 8 * signed.itemsize - 1 & form.nan)
+        return flipped
 
     def of_two(a: Array, b: Array) -> Array:
         a, b = (form.flush(a), form.flush(b)) if ftz else (a, b)
@@ -172,7 +173,8 @@ def _extreme(op: Opcode) -> Rule:
         a, b = (a & form.nan, b & form.nan) if magnitudes else (a, b)
         result = ordered(pick(ordered(a), ordered(b))).view(form.bits)
         if not (a_is_nan.any() or b_is_nan.any()):
-            return result | sign
+            usual: Array = result | sign
+            return usual
         result = select(a_is_nan, b, select(b_is_nan, a, result)) | sign
         nan = b | QUIET if form is F64 else np.array([form.nan], form.bits)
         return select(a_is_nan | b_is_nan if keeps_nan else a_is_nan & b_is_nan, nan, result)

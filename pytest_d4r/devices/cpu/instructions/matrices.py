@@ -165,13 +165,13 @@ def _move_tiles(op: Opcode) -> Rule:
     op.choose(("m8n8",))
     op.choose(("b16",))
     arrange: Function = _transpose if op.take("trans") else np.asarray
-    if op.name == "movmatrix":
-        return Rule(
-            "b32",
-            "b32",
-            lambda lanes, a: require_whole_warps(lanes) or arrange(lanes.spread(a)),
-            Kind.WARP,
-        )
+
+    def move(lanes: Lanes, a: Array) -> Array:
+        require_whole_warps(lanes)
+        return _transpose(lanes.spread(a))
+
+    if op.name == "movmatrix" and arrange is _transpose:
+        return Rule("b32", "b32", move, Kind.WARP)
     count, space = int(op.choose(("x1", "x2", "x4"))[1]), take_space(op)
 
     def load(lanes: Lanes, place: Place) -> Array:

@@ -3,13 +3,13 @@
 import numpy as np
 
 from pytest_d4r.devices.cpu.images import OpenSurface, for_each_image
+from pytest_d4r.devices.cpu.instructions.conversions import carried_nan
 from pytest_d4r.devices.cpu.instructions.moves import take_hints, take_vector
 from pytest_d4r.devices.cpu.lanes import Lanes
 from pytest_d4r.devices.cpu.memory import as_records
 from pytest_d4r.devices.cpu.numerics.formats import F16, F32
 from pytest_d4r.devices.cpu.rules import DTYPES, Decoder, Kind, Opcode, Rule, select
 from pytest_d4r.launch import Array, ImageShape
-from pytest_d4r.devices.cpu.instructions.conversions import carried_nan
 
 _ALPHA_STEPS = (192, 512, 832)  # a 2-bit alpha is made from a 10-bit one
 

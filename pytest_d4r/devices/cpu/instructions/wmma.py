@@ -32,7 +32,7 @@ def _elements(
     rows, columns = fragment.shape
     row, column = np.divmod(np.arange(rows * columns)[:, None], columns)
     step = lanes.spread(stride[0])[::WARP] if stride else columns if by_rows else rows
-    bit = (row * step + column if by_rows else column * step + row) * BITS[fragment.type]
+    bit: Array = (row * step + column if by_rows else column * step + row) * BITS[fragment.type]
     base = lanes.spread(place.base)[::WARP].astype(np.uint64) + (bit >> 3).astype(np.uint64)
     leaders = lanes.subset(np.tile(np.arange(0, lanes.count, WARP), rows * columns))
     return leaders, place._replace(base=base.reshape(-1)), (bit & 7).astype(np.uint8)

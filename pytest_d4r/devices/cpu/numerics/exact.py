@@ -40,12 +40,11 @@ def to_odd(nearest: Array, error: Array) -> Array:
     return odd.view(np.float64)
 
 
-def directed(nearest: Array, error: Array, mode: str) -> Array:
+def directed(value: Inexact, mode: str) -> Array:
+    nearest, error = value
     up, down = error > 0, error < 0
     if mode == "rz":
-        return np.where(
-            np.where(nearest > 0, down, up), np.nextafter(nearest, 0 * nearest.clip(-1, 1)), nearest
-        )
+        return np.where(np.where(nearest > 0, down, up), np.nextafter(nearest, 0), nearest)
     moves, goal = (up, np.inf) if mode == "rp" else (down, -np.inf)
     return np.where(moves, np.nextafter(nearest, goal), nearest)
 

@@ -24,7 +24,7 @@ class Format:
         self.name = name
         self.dtype, self.bits = ELEMENTS[name].dtype, ELEMENTS[name].bits
         self.signed: np.dtype[Any] = np.dtype(f"i{self.bits.itemsize}")
-        info = ml_dtypes.finfo(self.dtype)
+        info = ml_dtypes.finfo(self.dtype)  # type: ignore[no-untyped-call]
         self.mantissa: int = mantissa or info.nmant
         self.min_exponent: int = info.minexp
         self.largest = (
@@ -59,7 +59,10 @@ class Format:
         doubled -= 1
         if doubled.min() >= 2 * self.smallest_normal - 1:
             return bits
-        return bits & (((bits & self.infinity) != 0) * self.bits.type(self.nan) | self.sign)
+        flushed: Array = bits & (
+            ((bits & self.infinity) != 0) * self.bits.type(self.nan) | self.sign
+        )
+        return flushed
 
     def saturate(self, bits: Array) -> Array:
         """Clamped to [+0, 1], with NaN as 0."""
@@ -96,7 +99,7 @@ class Format:
 
 def binade(values: Array, least: int) -> Array:
     """The largest power of two in each finite value's magnitude, and at least 2**least."""
-    mask = np.uint64(0x7FF << 52) if values.itemsize == 8 else np.uint32(0xFF << 23)
+    mask: Any = np.uint64(0x7FF << 52) if values.itemsize == 8 else np.uint32(0xFF << 23)
     powers = at_least((values.view(mask.dtype) & mask).view(values.dtype), 2.0**least)
     return at_most(powers, 2.0 ** (np.finfo(values.dtype).maxexp - 1))
 
@@ -104,7 +107,7 @@ def binade(values: Array, least: int) -> Array:
 def _nearest_half(values: Array) -> Array:
     """Adding a power of two whose last bit is one f16 step rounds. NumPy's cast is much slower."""
     digits, bias, word = (52, 1023, np.uint64) if values.itemsize == 8 else (23, 127, np.uint32)
-    sizes = np.abs(values)
+    sizes: Any = np.abs(values)
     if not (is_in_range := sizes.max() < 65536):
         sizes = at_most(sizes, 65536)
     magic = at_least(sizes.view(word) & 2 * bias + 1 << digits, bias - 14 << digits)

@@ -70,8 +70,10 @@ class Sampling:
             return stored if stored.itemsize == 4 else F16.real(stored).view(np.uint32)
         if self.gives_integers:
             return stored.astype(np.uint32)
-        scale = np.float32([1023, 1023, 1023, 3] if self._shape.format.is_packed else self._scale)
-        values = stored / scale
+        scale = np.array(
+            [1023, 1023, 1023, 3] if self._shape.format.is_packed else self._scale, "f4"
+        )
+        values: Array = stored / scale
         return (np.maximum(values, -1) if stored.dtype.kind == "i" else values).view(np.uint32)
 
     def fetch(self, x: Array, y: Array, *, clamps: bool) -> Array:

@@ -30,7 +30,9 @@ class Factor:
         biased = (self.values.view(np.uint32) >> 23).astype(np.uint8)
         exponents = at_least(biased, 127 + self.form.min_exponent)
         if self.form.min_exponent < F16.min_exponent:
-            return exponents.astype(np.int16) - 127 + (self.values == 0).astype(np.int16) * _OF_ZERO
+            wide: Array = exponents.astype(np.int16) - 127
+            wide += (self.values == 0).astype(np.int16) * _OF_ZERO
+            return wide
         exponents -= (biased == 0).view(np.uint8) * 48 + 127
         return exponents.view(np.int8)
 

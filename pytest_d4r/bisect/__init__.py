@@ -1,0 +1,1 @@
+"""From a failure to its cause: a commit, a patch, a switch, a launch or an instruction."""

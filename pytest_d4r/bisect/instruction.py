@@ -1,0 +1,194 @@
+"""The first PTX instruction whose result differs although its operands agree."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from math import prod
+from pathlib import Path
+
+import numpy as np
+
+from pytest_d4r.binaries.modules import read_ptx
+from pytest_d4r.bisect.answer import Answer
+from pytest_d4r.bisect.explanation import explain
+from pytest_d4r.bisect.findings import Evidence, Finding, Reader
+from pytest_d4r.bisect.reproducer import can_reproduce, write_reproducer
+from pytest_d4r.bisect.tracing import Side, Tracer
+from pytest_d4r.errors import DeviceError
+from pytest_d4r.launch import Launch, Outputs
+from pytest_d4r.ptx.parser import parse
+from pytest_d4r.ptx.probes import Probe, find_probes
+from pytest_d4r.replay.cases import Case
+from pytest_d4r.replay.rig import Rig
+from pytest_d4r.replay.trial import command_line, rerun_command
+from pytest_d4r.support import progress
+from pytest_d4r.zluda.switches import Switches
+
+PROBES_AT_ONCE = 4000  # each adds about fifteen instructions to the kernel
+
+
+@dataclass(frozen=True)
+class Question:
+    good: str
+    bad: str
+    output: Path
+    pass_approximate: bool = False
+
+
+def bisect_instruction(rig: Rig, question: Question) -> Answer:
+    cases = rig.selection.cases
+    for case in cases:
+        sides = (
+            _side(rig, case, question.good, question.bad),
+            _side(rig, case, question.bad, question.good),
+        )
+        good, bad = (_run(side, case) for side in sides)
+        if differing := _differing(good, bad):
+            progress.show(f"{case.id} differs between the sides")
+            return _search(rig, question, case, sides, differing)
+    return Answer(
+        False,
+        [
+            f"the two sides give the same bits in all {len(cases)} launches, so there is nothing "
+            "to find"
+        ],
+    )
+
+
+def _is_ptx(side: str) -> bool:
+    return side.lower().endswith(".ptx")
+
+
+def _side(rig: Rig, case: Case, name: str, other: str) -> Side:
+    place = name if not _is_ptx(name) else "" if _is_ptx(other) else other
+    is_plain = place.partition(":")[0] in ("cpu", "cuda")
+    device = rig.device(Switches() if is_plain else rig.only_switches(), place)
+    launch = case.load(device)
+    return Side(
+        name, device, replace(launch, module=read_ptx(Path(name))) if _is_ptx(name) else launch
+    )
+
+
+def _run(side: Side, case: Case) -> Outputs:
+    try:
+        return side.device.run(side.launch)
+    except DeviceError as error:
+        raise DeviceError(
+            f"{case.id} does not run on {side.name}, so it cannot be traced: {error}"
+        ) from None
+
+
+def _differing(good: Outputs, bad: Outputs) -> set[tuple[str, int]]:
+    pairs = {
+        "allocation": (good.allocations, bad.allocations),
+        "surface": (good.surfaces, bad.surfaces),
+    }
+    return {
+        (kind, key)
+        for kind, (a, b) in pairs.items()
+        for key in a
+        if not np.array_equal(a[key], b[key])
+    }
+
+
+def _shares(probes: list[Probe]) -> list[dict[int, Probe]]:
+    return [
+        dict(enumerate(probes[at : at + PROBES_AT_ONCE], 1))
+        for at in range(0, len(probes), PROBES_AT_ONCE)
+    ]
+
+
+def _image_numbers(launch: Launch, differing: set[tuple[str, int]]) -> set[int]:
+    return {
+        n
+        for n, s in enumerate(launch.surfaces, len(launch.textures))
+        if ("surface", s.offset) in differing
+    }
+
+
+class _Scan:
+    """Most faults show in the first blocks, so all instructions are tried there first."""
+
+    def __init__(self, sides: tuple[Side, Side], reader: Reader) -> None:
+        self._sides, self._reader = sides, reader
+        modules = [parse(side.launch.module) for side in sides]
+        self._shares = _shares(find_probes(modules[0], modules[1], sides[0].launch.kernel))
+        self.is_cut_short = False
+
+    def _tracer(self, number: int) -> Tracer:
+        if len(self._shares) > 1:
+            for side in self._sides:
+                side.device.close()  # frees the module of the share before
+            lines = [probe.instruction.line for probe in self._shares[number].values()]
+            progress.show(f"tracing lines {min(lines)} to {max(lines)}")
+        return Tracer(self._sides, self._shares[number])
+
+    def findings(self) -> Iterator[Finding]:
+        launch, traced = self._sides[0].launch, dict.fromkeys(range(len(self._shares)), 0)
+        for is_first_round in (True, False):
+            for number in (
+                number for number, blocks in traced.items() if blocks < prod(launch.grid)
+            ):
+                tracer = self._tracer(number)
+                for window in tracer.windows(traced[number]):
+                    yield from self._reader.findings(window, tracer.probes)
+                    traced[number] += len(window.traces[0].counts) // prod(launch.block)
+                    self.is_cut_short |= tracer.is_cut_short
+                    if is_first_round and len(self._shares) > 1:
+                        break
+
+    def hides_the_difference(self) -> bool:
+        return any(
+            not _differing(*self._tracer(number).outputs()) for number in range(len(self._shares))
+        )
+
+
+def _search(
+    rig: Rig,
+    question: Question,
+    case: Case,
+    sides: tuple[Side, Side],
+    differing: set[tuple[str, int]],
+) -> Answer:
+    good, bad = sides
+    reader = Reader(
+        prod(good.launch.block),
+        _image_numbers(good.launch, differing),
+        pass_approximate=question.pass_approximate,
+    )
+    scan, best = _Scan(sides, reader), None
+    for finding in scan.findings():
+        if best is None or finding.evidence < best.evidence:
+            best = finding
+        if finding.evidence is Evidence.RESULT:
+            break
+    settings = replace(rig.settings, ptx=Path(bad.name)) if _is_ptx(bad.name) else rig.settings
+    command = rerun_command(case, bad.device, settings)
+    if not (best and best.evidence is Evidence.RESULT) and scan.hides_the_difference():
+        vanishes = (
+            f"{case.id} differs, but the difference vanishes once the kernel is instrumented. "
+            "Look for an "
+            "optimization across instructions, such as a fused multiply-add, or for a race."
+        )
+        return Answer(False, [vanishes], command, {"launch": case.id, "vanished": True})
+    remarks = [f"{reader.passed_over:,} results within the ISA's bounds were passed over"] * bool(
+        reader.passed_over
+    )
+    remarks += [
+        "one block alone outgrew the trace, so only the start of its run was traced"
+    ] * scan.is_cut_short
+    # What was passed over flows on into loads and stores, which are then not to blame.
+    if not best or (reader.passed_over and best.evidence > Evidence.EDITED):
+        return Answer(
+            False,
+            [f"{case.id} differs, but no traced instruction is to blame", *remarks],
+            command,
+            {"launch": case.id},
+        )
+    lines, facts = explain(best, sides)
+    if can_reproduce(best):
+        recipe = write_reproducer(best, good.launch, parse(bad.launch.module), question.output)
+        command = command_line(["pytest", f"--d4r-recipe={recipe}", *bad.device.arguments()])
+        facts["recipe"] = str(recipe)
+    else:
+        remarks.append("no recipe was written: this instruction depends on more than its registers")
+    return Answer(True, [f"in {case.id}:", *lines, *remarks], command, {"launch": case.id, **facts})

@@ -1,0 +1,1 @@
+"""Native texture builds: a kernel with its stores turned into calls of a HIP helper."""

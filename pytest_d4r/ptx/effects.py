@@ -1,0 +1,55 @@
+"""Which operands an instruction reads and which it writes, told from its shape alone."""
+
+from pytest_d4r.ptx.syntax import TYPE_BYTES, Address, Instruction, Name, Operand, Pair, Vector
+
+_WITHOUT_RESULT = {
+    "bra",
+    "brx",
+    "call",
+    "ret",
+    "exit",
+    "nanosleep",
+    "cp",
+    "bar",
+    "barrier",
+    "pmevent",
+}
+
+
+def family(instruction: Instruction) -> str:
+    return instruction.opcode.partition(".")[0]
+
+
+def flatten(operand: Operand) -> list[Operand]:
+    match operand:
+        case Vector(items):
+            return [leaf for item in items for leaf in flatten(item)]
+        case Pair(first, second):
+            return flatten(first) + flatten(second)
+        case Address(base, _, rest):
+            return ([base] if base else []) + flatten(Vector(rest))
+    return [operand]
+
+
+def split_operands(instruction: Instruction) -> tuple[list[Operand], list[Operand]]:
+    """What it writes, and what it reads."""
+    operands = instruction.operands
+    gives_result = family(instruction) not in _WITHOUT_RESULT or ".red." in instruction.opcode
+    count = int(gives_result and bool(operands) and not isinstance(operands[0], Address))
+    return flatten(Vector(operands[:count])), flatten(Vector(operands[count:]))
+
+
+def register_type(instruction: Instruction, operand: Operand) -> str | None:
+    """`pred` or an untyped width such as `b32`. None if `operand` is no register."""
+    variable = (
+        instruction.scope.find(operand.text.partition(".")[0])
+        if isinstance(operand, Name)
+        else None
+    )
+    if not variable or variable.space != "reg":
+        return None
+    return "pred" if variable.type == "pred" else f"b{8 * TYPE_BYTES[variable.type]}"
+
+
+def types_in(instruction: Instruction) -> list[str]:
+    return [word for word in instruction.opcode.split(".") if word in TYPE_BYTES]

@@ -1,0 +1,73 @@
+"""The HTML report: one file that works offline. Text reaches the page only as JSON."""
+
+import json
+from pathlib import Path
+from string import Template
+from typing import Any
+
+from pytest_d4r.report import text
+from pytest_d4r.report.documents import Run
+from pytest_d4r.report.result import Result
+
+_PICTURE_BYTES = 48 << 20
+
+
+class Gallery:
+    """The pictures of a run. When they outgrow the page, the worst launches keep theirs."""
+
+    def __init__(self) -> None:
+        self.encoded: dict[str, str] = {}  # by test
+        self._results: list[Result] = []
+
+    def add(self, result: Result, pictures: dict[str, Any]) -> None:
+        self.encoded[result.test] = _script_json(pictures)
+        self._results.append(result)
+        while len(self._results) > 1 and sum(map(len, self.encoded.values())) > _PICTURE_BYTES:
+            self._results.sort(key=lambda each: each.severity)
+            self.encoded.pop(self._results.pop().test, None)
+
+
+def to_html(run: Run, gallery: Gallery) -> str:
+    several = len({result.profile for result in run.results}) > 1
+    launches = [
+        {
+            "cells": text.row(result, with_profile=several),
+            "state": result.direction or result.state or result.outcome,
+            "outcome": result.outcome,
+            "lines": [*result.reasons, *(f"note: {note}" for note in result.notes)],
+            "outputs": [
+                {"key": o.key, "title": o.title, "lines": text.output_summary(o)}
+                for o in result.outputs
+            ],
+            "rerun": result.rerun,
+            "times": f"compile {result.compile_seconds:.3f} s, "
+            f"kernel {result.kernel_seconds * 1e3:.3f} ms",
+        }
+        for result in run.results
+    ]
+    summary = {
+        "headline": run.headline,
+        "lines": [*run.problems, *run.devices],
+        "columns": text.COLUMNS,
+    }
+    # Each launch's pictures are parsed only when it is opened.
+    pictures = (
+        '<script type="application/json" '
+        f'id="pictures-{number}">{gallery.encoded[result.test]}</script>'
+        for number, result in enumerate(run.results)
+        if result.test in gallery.encoded
+    )
+    return Template(_asset("page.html")).substitute(
+        style=_asset("page.css"),
+        script=_asset("pictures.js") + _asset("page.js"),
+        run=_script_json({**summary, "launches": launches}),
+        pictures="\n".join(pictures),
+    )
+
+
+def _asset(name: str) -> str:
+    return (Path(__file__).with_name("assets") / name).read_text("utf-8")
+
+
+def _script_json(value: Any) -> str:
+    return json.dumps(value, separators=(",", ":")).replace("<", "\\u003c")

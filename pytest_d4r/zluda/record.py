@@ -1,0 +1,57 @@
+"""The record that an install keeps of itself."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path, PureWindowsPath
+
+from pytest_d4r.errors import InputError, UsageError
+from pytest_d4r.support.files import read_text, write_atomic
+from pytest_d4r.support.tables import Table, listing
+
+RECORD_NAME = "d4r-install.json"
+_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Install:
+    folder: Path
+    source: str
+    sha256: str
+    files: tuple[str, ...]
+
+    @classmethod
+    def read(cls, folder: Path) -> "Install | None":
+        path = folder / RECORD_NAME
+        if not path.is_file():
+            return None
+        try:
+            root = Table({"": json.loads(read_text(path))}, str(path)).table("")
+        except (ValueError, RecursionError) as error:
+            raise InputError(
+                f"{path} is damaged ({error}). Delete the folder and install again."
+            ) from None
+        root.check_version(_VERSION)
+        for name in map(PureWindowsPath, root.texts("files")):
+            if name.anchor or ".." in name.parts:
+                raise root.error("files", f"{name} is outside the install")
+        return cls(folder, root.text("source"), root.text("sha256"), root.texts("files"))
+
+    def write(self) -> None:
+        record = {
+            "version": _VERSION,
+            "source": self.source,
+            "sha256": self.sha256,
+            "files": self.files,
+        }
+        write_atomic(self.folder / RECORD_NAME, json.dumps(record, indent=1) + "\n")
+
+    @property
+    def missing(self) -> list[str]:
+        return [name for name in self.files if not (self.folder / name).exists()]
+
+    def check_whole(self) -> None:
+        if missing := self.missing:
+            raise UsageError(
+                f"{self.folder} has lost {listing(missing)} since it was installed. An antivirus "
+                "often removes ZLUDA's libraries: exclude the folder, and install it again."
+            )

@@ -1,0 +1,86 @@
+"""Where ZLUDA's archives are published."""
+
+import json
+import os
+import re
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import quote, urlsplit
+
+from pytest_d4r.errors import BuildError, UsageError
+from pytest_d4r.support.files import safe_name
+from pytest_d4r.support.tables import listing
+from pytest_d4r.zluda.download import fetch_text
+
+FORK_COMMIT = "5e717459179dc272b7d7d23391f0fad66c7459cf"
+_SITE, _API = "https://github.com", "https://api.github.com"
+_FORK_ARCHIVE = re.compile(r"ZLUDA(-nightly)?-windows-rocm\d+-amd64\.zip")
+
+
+@dataclass(frozen=True)
+class Release:
+    place: str  # a URL or a file
+    name: str  # of the install
+    if_missing: str = "Check the address."
+
+    @property
+    def is_url(self) -> bool:
+        return urlsplit(self.place).scheme in ("http", "https")
+
+    @property
+    def is_fork(self) -> bool:
+        return bool(_FORK_ARCHIVE.search(self.place))
+
+
+def archive(place: str) -> Release:
+    is_url = Release(place, "").is_url
+    file = re.split(r"[/\\]", urlsplit(place).path if is_url else place)[-1]
+    name = safe_name(re.sub(r"\.(zip|tgz|tar(\.\w+)?)$", "", file))
+    return Release(place if is_url else os.path.abspath(place), name)
+
+
+def upstream(tag: str, commit: str = "", mirror: str = "") -> Release:
+    """The archive's name holds a commit. Without one, the release's page is asked."""
+    system, suffix = ("windows", ".zip") if sys.platform == "win32" else ("linux", ".tar.gz")
+    hint = f"Is {tag} a tag at {_SITE}/vosen/ZLUDA/releases, with a {system} archive?"
+    file = f"zluda-{system}-{commit[:7]}{suffix}"
+    if not commit:
+        url = f"{mirror or _API}/repos/vosen/ZLUDA/releases/tags/{quote(tag, safe='')}"
+        try:
+            names = [str(asset["name"]) for asset in json.loads(fetch_text(url, hint))["assets"]]
+        except (ValueError, KeyError, TypeError):
+            raise BuildError(
+                f"{url} gave no list of archives. Name the commit with --commit."
+            ) from None
+        if not (file := next((n for n in names if n.startswith(f"zluda-{system}-")), "")):
+            raise BuildError(f"the release {tag} has no {system} archive, only: {listing(names)}")
+    url = f"{mirror or _SITE}/vosen/ZLUDA/releases/download/{quote(tag, safe='')}/{quote(file)}"
+    return Release(url, safe_name(f"upstream-{tag}"), hint)
+
+
+def fork(commit: str = "", rocm: str = "", *, nightly: bool = False, mirror: str = "") -> Release:
+    commit = commit or os.environ.get("ZLUDA_HASH") or FORK_COMMIT
+    nightly = nightly or os.environ.get("ZLUDA_NIGHTLY", "0") not in ("", "0")
+    version, found_in = (rocm, "--rocm-version") if rocm else _detect_rocm()
+    if not (major := re.match(r"\d+", version)):
+        raise UsageError(f"{found_in} must give a ROCm version such as 6 or 6.2, not {version!r}")
+    kind = "-nightly" * nightly
+    path = f"rel.{quote(commit, safe='')}/ZLUDA{kind}-windows-rocm{major[0]}-amd64.zip"
+    return Release(
+        f"{mirror or _SITE}/lshqqytiger/ZLUDA/releases/download/{path}",
+        safe_name(f"fork-{commit[:7]}-rocm{major[0]}{kind}"),
+        f"This commit may have no{kind.replace('-', ' ')} build for ROCm {major[0]}, or that "
+        "version "
+        f"(from {found_in}) was misdetected. Give the right one with --rocm-version.",
+    )
+
+
+def _detect_rocm() -> tuple[str, str]:
+    for variable in ("HIP_PATH", "ROCM_PATH"):
+        root = Path(os.environ.get(variable) or "/opt/rocm")
+        stamp = root / ".info" / "version"
+        text = stamp.read_text(errors="replace") if stamp.is_file() else root.resolve().name
+        if root.is_dir() and (match := re.search(r"\d+\.\d+", text)):
+            return match[0], str(root)
+    raise UsageError("no ROCm or HIP SDK was found. Set HIP_PATH, or pass --rocm-version.")
