@@ -103,6 +103,10 @@ class Settings:
             typed[name] = tuple(items) if option.repeats else items[0]
         return cls(root, **typed)
 
+    @property
+    def snapshot_folder(self) -> Path:
+        return self.snapshots or self.root / "d4r-envelopes"
+
     def arguments(self, prefix: str = "--d4r-") -> list[str]:
         """The options that shape a replay, as they would be typed."""
         words = []

@@ -1,7 +1,9 @@
 """How far one array of elements is from another."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -11,8 +13,8 @@ from pytest_d4r.support.threads import map_slices
 
 GRANULE = 1024  # elements to each flag of `Metrics.granules`
 ULP_BUCKETS = 65  # bucket n counts distances of n binary digits
-_EQUALITY_STEP = 4 << 20
-_MEASURE_STEP = 1 << 20
+_PIECE = 1 << 17  # elements whose temporaries stay in cache
+_SHARE = 4 * _PIECE  # for one thread
 _WORTH_A_HISTOGRAM = 1 << 17
 
 
@@ -58,20 +60,6 @@ class Metrics:
     granules: Array
 
 
-def same_bytes(first: Array, second: Array) -> bool:
-    """Of two equally long uint8 arrays."""
-    whole = first.size // 8 * 8
-    a, b = first[:whole].view(np.uint64), second[:whole].view(np.uint64)
-    found: list[slice] = []
-
-    def compare(piece: slice) -> None:
-        if not found and (a[piece] != b[piece]).any():
-            found.append(piece)
-
-    map_slices(compare, a.size, _EQUALITY_STEP // 8)
-    return not found and np.array_equal(first[whole:], second[whole:])
-
-
 def measure(
     element: Element,
     expected: Array,
@@ -83,37 +71,52 @@ def measure(
     granules = np.zeros(-(-expected.size // GRANULE), bool)
     use_histogram = element.size == 1 and expected.size >= _WORTH_A_HISTOGRAM
 
-    def tally(piece: slice) -> Errors | Array | None:
-        want, got = expected[piece], actual[piece]
-        differs = want != got
-        counted = np.ones_like(differs) if before is None else differs | (want != before[piece])
-        if not (count := np.count_nonzero(counted)):
-            return None
-        flags = np.logical_or.reduceat(differs, np.arange(0, differs.size, GRANULE))
-        granules[piece.start // GRANULE :][: flags.size] = flags
-        if use_histogram:
-            # 8-bit types have so few pairs that counting them beats any arithmetic on them.
+    def pieces(share: slice) -> Iterator[tuple[Array, Array, Array | None]]:
+        """Expected, actual, and which of them count if not all do."""
+        step = _PIECE * (4 if use_histogram else 1)
+        for start in range(share.start, share.stop, step):
+            piece = slice(start, min(start + step, share.stop))
+            want, got = expected[piece], actual[piece]
+            if (differs := want != got).all():
+                granules[start // GRANULE : -(-piece.stop // GRANULE)] = True
+                yield want, got, None
+                continue
+            if differs.any():
+                flags = np.logical_or.reduceat(differs, np.arange(0, differs.size, GRANULE))
+                granules[start // GRANULE :][: flags.size] = flags
+            counted = None if before is None else differs | (want != before[piece])
+            if counted is None or counted.any():
+                yield want, got, counted
+
+    def count_pairs(share: slice) -> Array:
+        # 8-bit types have so few pairs that counting them beats any arithmetic on them.
+        histogram = np.zeros(1 << 16, np.int64)
+        for want, got, counted in pieces(share):
             pairs = want.astype(np.uint16) << 8
             pairs |= got
-            pairs *= counted
-            histogram = np.bincount(pairs, minlength=1 << 16)
-            histogram[0] -= counted.size - count
-            return histogram
-        if count < counted.size:
-            want, got = want[counted], got[counted]
-        return _errors(element, want, got, np.ones(1, np.int64), tolerance)
+            if counted is not None:
+                pairs *= counted
+                histogram[0] -= counted.size - np.count_nonzero(counted)
+            histogram += np.bincount(pairs.astype(np.intp), minlength=1 << 16)
+        return histogram
 
-    tallies = [each for each in map_slices(tally, expected.size, _MEASURE_STEP) if each is not None]
-    if not granules.any():
-        return None
+    def tally(share: slice) -> list[Errors]:
+        kept = (
+            (want, got) if counted is None else (want[counted], got[counted])
+            for want, got, counted in pieces(share)
+        )
+        return [_errors(element, want, got, None, tolerance) for want, got in kept]
+
     if use_histogram:
-        histogram = np.sum([each for each in tallies if isinstance(each, np.ndarray)], axis=0)
+        histogram = reduce(np.add, map_slices(count_pairs, expected.size, 12 * _SHARE))
         pairs = np.flatnonzero(histogram)
         want, got = (pairs >> 8).astype(np.uint8), pairs.astype(np.uint8)
-        errors = _errors(element, want, got, histogram[pairs], tolerance)
+        parts = [_errors(element, want, got, histogram[pairs], tolerance)]
     else:
-        errors = _merge([each for each in tallies if isinstance(each, Errors)])
-    starts = np.flatnonzero(granules) * GRANULE
+        parts = [each for share in map_slices(tally, expected.size, _SHARE) for each in share]
+    if not granules.any():
+        return None
+    errors, starts = _merge(parts), np.flatnonzero(granules) * GRANULE
     first, last = (
         int(start + np.flatnonzero(expected[start:][:GRANULE] != actual[start:][:GRANULE])[end])
         for start, end in ((starts[0], 0), (starts[-1], -1))
@@ -122,50 +125,69 @@ def measure(
 
 
 def _errors(
-    element: Element, expected: Array, actual: Array, weights: Array, tolerance: Tolerance | None
+    element: Element,
+    expected: Array,
+    actual: Array,
+    weights: Array | None,
+    tolerance: Tolerance | None,
 ) -> Errors:
-    with np.errstate(all="ignore"):
-        all_actual, magnitudes = element.values(actual), np.abs(element.values(expected))
-        weights = np.broadcast_to(weights, expected.shape)
-        nan, inf = (int(weights[test(all_actual)].sum()) for test in (np.isnan, np.isinf))
-        peak = float(magnitudes.max(initial=0, where=np.isfinite(magnitudes)))
-        measured, differs = int(weights.sum()), np.flatnonzero(expected != actual)
-        expected, actual, weights = expected[differs], actual[differs], weights[differs]
+    """`weights` says how often each pair occurs, where that is not once."""
 
-        want, got = element.values(expected), all_actual[differs]
-        finite = np.isfinite(want) & np.isfinite(got)
-        steps = element.steps(expected, actual) * finite
-        error = (
-            np.where(finite, np.abs(got - want), 0) if element.is_float else steps / element.scale
-        )
-        beyond = np.ones_like(finite)
+    def count(holds: Array) -> int:
+        return int(np.count_nonzero(holds) if weights is None else weights[holds].sum())
+
+    with np.errstate(all="ignore"):
+        want, got, differs = element.values(expected), element.values(actual), expected != actual
+        steps = element.steps(expected, actual)
+        error = np.abs(got - want) if element.is_float else steps / element.scale
+        magnitudes, finite = np.abs(want), np.isfinite(want) & np.isfinite(got)
+        nan = inf = nonfinite = newly_nonfinite = 0
+        if not finite.all():
+            nan, inf = count(np.isnan(got)), count(np.isinf(got))
+            nonfinite, newly_nonfinite = (
+                count(differs & ~finite),
+                count(np.isfinite(want) & ~finite),
+            )
+            error[~finite], steps[~finite], magnitudes[~np.isfinite(want)] = 0, 0, 0
+        beyond = differs
         if tolerance:
-            close = error <= tolerance.abs + tolerance.rel * np.abs(want)
+            close = (error <= tolerance.abs + tolerance.rel * magnitudes) | (
+                steps <= np.uint64(tolerance.ulp)
+            )
             # The two zeros are 0 steps apart; a tolerance that allows no error tells them apart.
             loose = bool(tolerance.abs or tolerance.rel or tolerance.ulp)
-            beyond = ~(finite & loose & (close | (steps <= np.uint64(tolerance.ulp))))
-            beyond &= ~(np.isnan(want) & np.isnan(got) & tolerance.any_nan)
-        badness = np.where(finite, error, np.inf)
-        if beyond.any():
-            badness[~beyond] = -1
+            beyond = (
+                differs
+                & ~(finite & loose & close)
+                & ~(np.isnan(want) & np.isnan(got) & tolerance.any_nan)
+            )
         worst = (-2.0, 0, 0)
-        if differs.size:
-            at = int(badness.argmax())
+        if differs.any():
+            candidates = beyond if beyond.any() else differs
+            badness = np.where(finite, error, np.inf) if nonfinite else error
+            if not candidates[at := int(badness.argmax())]:
+                at = int(np.where(candidates, badness, -1).argmax())
             worst = (float(badness[at]) if beyond[at] else -1, int(expected[at]), int(actual[at]))
-        digits = np.frexp(steps.astype(np.float64))[1].clip(max=ULP_BUCKETS - 1)
+        squares, max_ulp = error * error, int(steps.max(initial=0))
+        at_least = [
+            count(differs & finite),
+            *(count(steps >= 1 << n) for n in range(max_ulp.bit_length())),
+        ]
+        histogram = np.zeros(ULP_BUCKETS, np.int64)
+        histogram[: len(at_least)] = -np.diff(at_least, append=0)
         return Errors(
-            measured=measured,
-            differing=int(weights.sum()),
+            measured=int(expected.size if weights is None else weights.sum()),
+            differing=count(differs),
             max_abs=float(error.max(initial=0)),
-            max_ulp=int(steps.max(initial=0)),
-            squared=float((error * error * weights).sum()),
-            peak=1.0 if element.scale != 1 else peak,
+            max_ulp=max_ulp,
+            squared=float((squares if weights is None else squares * weights).sum()),
+            peak=1.0 if element.scale != 1 else float(magnitudes.max(initial=0)),
             nan=nan,
             inf=inf,
-            nonfinite=int(weights[~finite].sum()),
-            newly_nonfinite=int(weights[np.isfinite(want) & ~finite].sum()),
-            beyond_tolerance=int(weights[beyond].sum()),
-            ulp_histogram=np.bincount(digits, weights * finite, ULP_BUCKETS).astype(np.int64),
+            nonfinite=nonfinite,
+            newly_nonfinite=newly_nonfinite,
+            beyond_tolerance=count(beyond),
+            ulp_histogram=histogram,
             worst=worst,
         )
 
@@ -182,7 +204,7 @@ def _merge(parts: list[Errors]) -> Errors:
 def _locate(expected: Array, actual: Array, errors: Errors, start: int) -> int:
     _, want, got = errors.worst
     while True:
-        piece = slice(start, start + _MEASURE_STEP)
+        piece = slice(start, start + _SHARE)
         if (hits := (expected[piece] == want) & (actual[piece] == got)).any():
             return start + int(hits.argmax())
         start = piece.stop

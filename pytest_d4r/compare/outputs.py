@@ -6,7 +6,7 @@ from functools import cache, cached_property
 
 import numpy as np
 
-from pytest_d4r.compare.metrics import GRANULE, Errors, Metrics, measure, same_bytes
+from pytest_d4r.compare.metrics import GRANULE, Errors, Metrics, measure
 from pytest_d4r.compare.spans import spans
 from pytest_d4r.launch import (
     ELEMENTS,
@@ -20,6 +20,7 @@ from pytest_d4r.launch import (
     Tolerance,
 )
 from pytest_d4r.support.digests import digest
+from pytest_d4r.support.equality import same_bytes
 from pytest_d4r.support.threads import map_slices
 
 SECOND_FILL = 0xA5
@@ -90,7 +91,7 @@ def _changes(launch: Launch) -> Iterator[bool]:
         if surface.expected and not surface.is_ignored:
             expected = _kept(surface, surface.expected.array)
             before = _kept(surface, surface.before.array) if surface.before else 0
-            yield bool((expected[0].any() and not surface.before) or (expected != before).any())
+            yield bool((not surface.before and expected[0].any()) or (expected != before).any())
     for allocation in sorted(launch.allocations, key=lambda each: each.size):
         for span in spans(allocation):
             if allocation.expected and not span.ignored:
@@ -143,7 +144,7 @@ def _surface(
     if surface.before:
         wrote_nothing = np.array_equal(actual, _kept(surface, surface.before.array))
     else:
-        wrote_nothing = not actual.any()
+        wrote_nothing = not (actual[0].any() or actual.any())
     return Difference(
         f"surface-{surface.offset}",
         f"surface {surface.offset} ({', '.join(filter(None, (surface.name, str(surface.shape))))})",

@@ -32,6 +32,10 @@ class Blob:
             mapped = mmap.mmap(stream.fileno(), self.size, access=mmap.ACCESS_READ)
         return np.frombuffer(mapped, np.uint8)
 
+    def read_ahead(self) -> None:
+        """Touches every page, so that a later reader does not wait for them."""
+        self.array[:: mmap.PAGESIZE].sum()
+
     def __reduce__(self) -> tuple[Any, ...]:
         # Leaves the mapping behind: a worker opens the file itself.
         return Blob, (self.size, self.path, self.content)

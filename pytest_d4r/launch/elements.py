@@ -1,6 +1,7 @@
 """The number types that outputs are compared in."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import ml_dtypes
@@ -26,22 +27,29 @@ class Element:
 
     def values(self, bits: Array) -> Array:
         """What `bits` stand for, as float64."""
+        if self.size <= 2 and self.is_float:  # NumPy's casts of these are slow
+            return self._table.take(bits.view(self.bits), mode="wrap")
         with np.errstate(invalid="ignore"):
             values: Array = bits.view(self.dtype).astype(np.float64)
         return values if self.scale == 1 else values / self.scale
 
+    @cached_property
+    def _table(self) -> Array:
+        with np.errstate(invalid="ignore"):
+            return np.arange(256**self.size).astype(self.bits).view(self.dtype).astype(np.float64)
+
     def steps(self, first: Array, second: Array) -> Array:
         """How many representable values apart two bit patterns are (their ULP distance)."""
         a, b = self._rank(first), self._rank(second)
-        distance: Array = np.maximum(a, b) - np.minimum(a, b)
+        distance: Array = (np.maximum(a, b) - np.minimum(a, b)).view(self.bits)
         return distance
 
     def _rank(self, bits: Array) -> Array:
-        sign = self.bits.type(1 << (8 * self.size - 1))
-        if self.is_float:
-            rank: Array = np.where(bits >= sign, sign - (bits ^ sign), bits | sign)
-        else:
-            rank = bits ^ sign if self.dtype.kind == "i" else bits
+        if not self.is_float:
+            return bits.view(self.dtype)
+        signed = bits.view(f"i{self.size}")
+        negative = signed >> 8 * self.size - 1
+        rank: Array = (signed & np.iinfo(signed.dtype).max ^ negative) - negative
         return rank
 
     def show(self, bits: int) -> str:

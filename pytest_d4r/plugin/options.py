@@ -30,7 +30,7 @@ def _ini_type(option: Option) -> Any:
 def refuse_spaced_paths(args: list[str]) -> None:
     """pytest would search such a path for its rootdir, and load configuration from a capture."""
     flags = {f"--d4r-{option.dashed}": option for option in OPTIONS.values()}
-    for word, following in zip(args, [*args[1:], "PATH"], strict=True):
+    for word, following in zip(args, [*args[1:], "PATH"], strict=False):
         kind = flags[word].kind if word in flags else ""
         if kind == "path" or (kind == "place" and Path(following).exists()):
             raise pytest.UsageError(

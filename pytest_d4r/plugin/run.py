@@ -63,6 +63,7 @@ class Run:
         self.is_worker = hasattr(config, "workerinput")
         self.is_asked = options.is_asked(config)
         self.header: list[str] = []
+        self.shown: list[str] = []  # what of it was known in time for pytest's header
         self.sent: dict[str, Any] = getattr(config, "workerinput", {}).get("d4r", {})
         self.plain = self.sent.get("settings") or self._own_settings()
         self.settings = Settings.from_plain(
@@ -103,7 +104,7 @@ class Run:
         worker = getattr(self.config, "workerinput", {}).get("workerid", "").removeprefix("gw")
         rig = Rig(self.settings, int(worker) if worker.isdigit() else None)
         if "snapshots" in self.sent:
-            rig.snapshots = Snapshots(Path(self.sent["snapshot_folder"]), self.sent["snapshots"])
+            rig.snapshots = Snapshots(self.settings.snapshot_folder, self.sent["snapshots"])
         return rig
 
     @cached_property
@@ -172,20 +173,41 @@ class Run:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self) -> None:
-        """Finds usage errors before any item runs, and before any worker starts."""
-        remote = any(
-            not spec.startswith("popen") for spec in self.config.getoption("tx", None) or []
-        )
-        if self.is_worker or remote or not self.is_asked:
+        if not self._leaves_opening_to_workers:
+            self._check_and_open(opens=not self.only_collects)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection(self) -> None:
+        if self._leaves_opening_to_workers:  # they are starting meanwhile
+            self._check_and_open(opens=False)
+
+    def _check_and_open(self, *, opens: bool) -> None:
+        """Finds usage errors before any item runs."""
+        places = self.config.getoption("tx", None) or []
+        if (
+            self.is_worker
+            or not self.is_asked
+            or not all(each.startswith("popen") for each in places)
+        ):
             return
         with usage_errors():
             if self.settings.capture or self.settings.recipe:
                 self.header += self.rig.selection.remarks
-            if not self.only_collects:
-                for switches in self.rig.switch_sets:
-                    self.header += self._describe(self.preparation.device(switches))
-        if self.config.getoption("tx", None):
+            for switches in self.rig.switch_sets if opens else ():
+                self.header += self._describe(self.preparation.device(switches))
+        if places:
             self.rig.close()  # the workers open their own
+
+    @property
+    def _leaves_opening_to_workers(self) -> bool:
+        """With `auto`, one choice must be made here for all of them."""
+        settings = self.settings
+        is_named = settings.device != "auto" or bool(settings.zluda)
+        return (
+            is_named
+            and bool(self.config.getoption("tx", None))
+            and not (settings.install or settings.texture)
+        )
 
     def _describe(self, device: "OpenDevice") -> list[str]:
         # So that no worker makes another choice.
@@ -196,18 +218,18 @@ class Run:
         ]
 
     def pytest_report_header(self) -> list[str]:
-        return [f"d4r {line}" for line in dict.fromkeys(self.header)]
+        self.shown = list(dict.fromkeys(self.header))
+        return [f"d4r {line}" for line in self.shown]
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
-        with usage_errors():
-            snapshots = self.rig.snapshots
+        from pytest_d4r.support.snapshot_files import read_snapshot_files
+
         node.workerinput["d4r"] = {
             "settings": self.plain,
             "root": str(self.settings.root),
             "standalone": self.is_standalone,
-            "snapshot_folder": str(snapshots.folder),
-            "snapshots": snapshots.texts,
+            "snapshots": read_snapshot_files(self.settings.snapshot_folder),
         }
 
     @pytest.hookimpl(wrapper=True)

@@ -57,8 +57,11 @@ class Summary:
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         run = self._run
-        if run.only_collects or not (
-            self._results or options.names_sources(run.config) or self._usage_error
+        is_refused = session.exitstatus == pytest.ExitCode.USAGE_ERROR and not self._usage_error
+        if (
+            run.only_collects
+            or is_refused
+            or not (self._results or options.names_sources(run.config) or self._usage_error)
         ):
             return
         self._results.sort(key=lambda result: (result.source, result.sequence, result.test))
@@ -109,8 +112,8 @@ class Summary:
         from pytest_d4r.report.text import summary
 
         terminalreporter.section("d4r")
-        header = self._run.header if terminalreporter.showheader else []
-        unseen = [line for line in self._devices if line not in header]
+        known = dict.fromkeys([*self._run.header, *self._devices])
+        unseen = [line for line in known if line not in self._run.shown]
         for line in (*unseen, *summary(self._results), *self._lines):
             terminalreporter.line(line)
         for problem in self._problems:

@@ -9,6 +9,7 @@ from pytest_d4r.replay.devices import OpenDevice, open_device, side_settings
 from pytest_d4r.replay.selection import Selection, select
 from pytest_d4r.replay.snapshots import Snapshots
 from pytest_d4r.settings import Settings
+from pytest_d4r.support.snapshot_files import read_snapshot_files
 from pytest_d4r.zluda.switches import NATIVE_DIR, Switches, switch_sets
 
 
@@ -30,7 +31,7 @@ class Rig:
 
     @cached_property
     def snapshots(self) -> Snapshots:
-        return Snapshots.read(self.settings.snapshots or self.settings.root / "d4r-envelopes")
+        return Snapshots(folder := self.settings.snapshot_folder, read_snapshot_files(folder))
 
     def device(self, switches: Switches | None = None, side: str = "") -> OpenDevice:
         """The device under test, or with `side` another one."""

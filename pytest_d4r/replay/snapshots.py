@@ -6,9 +6,8 @@ from pathlib import Path
 from pytest_d4r.compare.envelope import Envelope, launch_digest
 from pytest_d4r.errors import InputError, UsageError
 from pytest_d4r.launch import Launch
-from pytest_d4r.support.files import read_text, reason, safe_name, write_atomic
-
-SUFFIX = ".envelope"
+from pytest_d4r.support.files import reason, safe_name, write_atomic
+from pytest_d4r.support.snapshot_files import SUFFIX
 
 
 @dataclass
@@ -18,17 +17,6 @@ class Snapshots:
 
     def __post_init__(self) -> None:
         self._stems = {name.rpartition("-")[0] for name in self.texts}
-
-    @classmethod
-    def read(cls, folder: Path) -> "Snapshots":
-        texts = {}
-        for path in folder.glob(f"*/*{SUFFIX}"):
-            try:
-                text = read_text(path)
-            except InputError as error:
-                text = str(error)  # not TOML, so the launch that needs it fails
-            texts[path.relative_to(folder).as_posix()] = text
-        return cls(folder, texts)
 
     def may_hold(self, launch: Launch, profile: str) -> bool:
         """Cheap, while `name` reads all of the launch's data."""

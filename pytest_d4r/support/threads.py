@@ -20,6 +20,11 @@ def _pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(min(usable_cores(), 8), "d4r")
 
 
+def in_background(work: Callable[[], object]) -> None:
+    """For work that only saves time later, so its errors do not matter."""
+    _pool().submit(work)
+
+
 def map_slices(work: Callable[[slice], T], length: int, step: int) -> list[T]:
     """`work` on each `step`-long slice of `range(length)`, results in order."""
     slices = [slice(start, min(start + step, length)) for start in range(0, length, step)]

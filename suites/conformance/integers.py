@@ -47,7 +47,8 @@ _SM90 = (
 )
 _VIDEO = {
     "vadd.s32.u32.s32.sat": "d, a.b1, b.h1",
-    "vsub.u32.u32.u32.sat": "d.h0, a, b.b0, c",
+    # Not `.sat` with a part of d: there Hopper departs from the ISA.
+    "vsub.u32.u32.u32.sat": "d, a, b.b0",
     "vabsdiff.s32.s32.s32.add": "d, a.h0, b.b3, c",
     "vmin.s32.s32.u32.sat.max": "d, a, b, c",
     "vmax.u32.s32.s32": "d.b2, a.h1, b, c",

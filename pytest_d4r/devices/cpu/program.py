@@ -27,7 +27,7 @@ from pytest_d4r.devices.cpu.layout import Layout
 from pytest_d4r.devices.cpu.lifetimes import Lifetimes
 from pytest_d4r.devices.cpu.rules import Kind, Opcode, Rule, Unsupported
 from pytest_d4r.ptx.parser import ParsedModule
-from pytest_d4r.ptx.syntax import Function, Instruction, Name, Operand, Vector, align_up
+from pytest_d4r.ptx.syntax import Function, Instruction, Name, Operand, Vector
 
 
 class Program:
@@ -86,7 +86,7 @@ class _RoutineBuilder:
         self._program, self._function = program, function
         self._body = program.parsed.body(function)
         self._binder = Binder(program.parsed, function, program.layout)
-        self._routine = Routine(function.start, align_up(self._binder.frame_size, 32))
+        self._routine = Routine(function.start, self._binder.frame_size)
         self._labelled: dict[int, Segment] = defaultdict(lambda: Segment(self._routine))
         self._lifetimes = Lifetimes()
         self.callees: list[Function] = []

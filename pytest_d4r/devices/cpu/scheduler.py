@@ -14,12 +14,13 @@ from pytest_d4r.devices.cpu.program import Program
 from pytest_d4r.devices.cpu.rules import Kind
 from pytest_d4r.errors import DeviceError
 from pytest_d4r.launch import Array
-from pytest_d4r.ptx.syntax import Function, Instruction
+from pytest_d4r.ptx.syntax import Function, Instruction, align_up
 
 Place = tuple[Segment, ...]  # the calls under way, then the segment that runs next
 Groups = dict[Place, Array]
 Moves = list[tuple[Place, Array]]
 _DEEPEST_CALL = 1024
+_FRAME_ALIGNMENT = 32
 
 
 class StackFull(Exception):
@@ -71,7 +72,9 @@ class Scheduler:
             self._files.append(Lanes(self._batch, self._everyone))
         file = self._files[len(place) - 1]
         lanes = file if len(ids) == file.count else file.subset(ids)
-        lanes.frame = sum(caller.routine.frame_size for caller in place[:-1])
+        lanes.frame = sum(
+            align_up(caller.routine.frame_size, _FRAME_ALIGNMENT) for caller in place[:-1]
+        )
         return lanes
 
     def _follow(self, place: Place, lanes: Lanes) -> None:

@@ -1,19 +1,22 @@
-"""One open GPU: loads modules and runs launches. Lives in the worker process."""
+"""Runs launches on an open GPU. It lives in the worker process."""
 
 import ctypes
+import mmap
 from contextlib import ExitStack
-from ctypes import byref, c_float, c_int, c_size_t, c_uint64, c_void_p
+from ctypes import byref, c_float, c_int, c_uint64, c_void_p
 from dataclasses import replace
 
 import numpy as np
 
 from pytest_d4r.devices.driver import api
-from pytest_d4r.devices.driver.shared import output_layout
+from pytest_d4r.devices.driver.gpu import Gpu
+from pytest_d4r.devices.driver.shared import Ran, output_layout
 from pytest_d4r.devices.driver.transfers import Transfers
 from pytest_d4r.errors import DeviceError
 from pytest_d4r.launch import FORMATS, Array, ImageShape, Launch, Sampler
 from pytest_d4r.launch.model import READ_AS_INTEGER
 from pytest_d4r.ptx.syntax import align_up
+from pytest_d4r.support.threads import in_background
 
 # A GPU faults only outside its 2 MiB pages, so nearer overruns are caught by a pattern.
 _GUARD_BYTES = 64 << 10
@@ -22,61 +25,19 @@ _DEFAULT_SHARED_LIMIT = 48 << 10
 
 
 class Context:
-    def __init__(self, driver: api.Driver, ordinal: int, spread: bool) -> None:
-        """With `spread`, the ordinal wraps around the number of GPUs."""
-        self._driver = driver
-        driver.call("cuInit", 0)
-        self.count: int = driver.create("cuDeviceGetCount", c_int)
-        if not self.count or (ordinal >= self.count and not spread):
-            raise DeviceError(f"there is no GPU {ordinal}: the driver sees {self.count}")
-        device = self._device = driver.create("cuDeviceGet", c_int, ordinal % self.count)
-        name = ctypes.create_string_buffer(256)
-        driver.call("cuDeviceGetName", name, len(name) - 1, device)
-        self.name = name.value.decode(errors="replace")
-        self.capability = "".join(
-            str(driver.create("cuDeviceGetAttribute", c_int, attribute, device))
-            for attribute in (api.COMPUTE_MAJOR, api.COMPUTE_MINOR)
-        )
-        driver.create("cuCtxCreate_v2", c_void_p, 0, device)
-        self._transfers = Transfers(driver)
-        self._events = [driver.create("cuEventCreate", c_void_p, 0) for _ in range(2)]
-        self._modules: dict[str, int] = {}
-        self._functions: dict[tuple[str, str], int] = {}
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu, self._driver = gpu, gpu.driver
+        self._transfers = Transfers(gpu.driver)
+        self._events = [gpu.driver.create("cuEventCreate", c_void_p, 0) for _ in range(2)]
         self._slab = self._slab_size = 0
 
-    def driver_version(self) -> int:
-        return int(self._driver.create("cuDriverGetVersion", c_int))
-
-    def memory_bytes(self) -> int:
-        return int(self._driver.create("cuDeviceTotalMem_v2", c_size_t, self._device))
-
-    def load(self, key: str, image: bytes) -> None:
-        self.unload(key)
-        self._modules[key] = self._driver.create("cuModuleLoadData", c_void_p, image)
-
-    def unload(self, key: str) -> None:
-        if key in self._modules:
-            self._functions = {k: f for k, f in self._functions.items() if k[0] != key}
-            self._driver.call("cuModuleUnload", self._modules.pop(key))
-
-    def missing_kernels(self, key: str, kernels: list[str]) -> list[str]:
-        missing = []
-        for kernel in (kernel for kernel in kernels if (key, kernel) not in self._functions):
-            try:
-                self._functions[key, kernel] = self._driver.create(
-                    "cuModuleGetFunction", c_void_p, self._modules[key], kernel.encode()
-                )
-            except api.CallError as error:
-                if error.status != api.NOT_FOUND:
-                    raise
-                missing.append(kernel)
-        return missing
-
     def run(
-        self, output: Array, key: str, launch: Launch, layout: list[tuple[int, int]], fill: int
-    ) -> tuple[float, list[str]]:
-        """Fills `output`, and returns the kernel's seconds and notes."""
+        self, slot: mmap.mmap, key: str, launch: Launch, layout: list[tuple[int, int]], fill: int
+    ) -> Ran:
         notes: list[str] = []
+        for each in launch.allocations + launch.surfaces:
+            if each.expected:
+                in_background(each.expected.read_ahead)
         addresses, guards = self._place_allocations(launch)
         with ExitStack() as cleanup:
             handles: dict[int, int] = {}
@@ -96,18 +57,37 @@ class Context:
                 handles |= dict.fromkeys(surface.offsets, self._object("Surf", cleanup, array))
             try:
                 args = launch.bound_args(addresses, handles)
-                seconds = self._launch(self._functions[key, launch.kernel], launch, args, layout)
+                seconds = self._launch(
+                    self._gpu.functions[key, launch.kernel], launch, args, layout
+                )
             except DeviceError:
                 cleanup.pop_all()  # after a fault every call fails, and would hide the first error
                 raise
             self._check_guards(launch, addresses, guards)
-            allocations, surfaces, _ = output_layout(launch)
-            for index, piece in allocations.items():
-                self._transfers.download(output[piece], addresses[index])
-            for surface in launch.surfaces:
-                target = output[surfaces[surface.offset]]
-                self._transfers.download_image(target, arrays[surface.offset], surface.shape)
-        return seconds, notes
+            return Ran(
+                seconds,
+                notes,
+                *self._download(np.frombuffer(slot, np.uint8), launch, addresses, arrays),
+            )
+
+    def _download(
+        self, output: Array, launch: Launch, addresses: dict[int, int], arrays: dict[int, int]
+    ) -> tuple[dict[int, bool], dict[int, bool]]:
+        (allocations, surfaces, _), transfers = output_layout(launch), self._transfers
+        return (
+            {
+                a.index: transfers.download(
+                    output[allocations[a.index]], addresses[a.index], a.expected
+                )
+                for a in launch.allocations
+            },
+            {
+                s.offset: transfers.download_image(
+                    output[surfaces[s.offset]], arrays[s.offset], s.shape, s.expected
+                )
+                for s in launch.surfaces
+            },
+        )
 
     def _place_allocations(self, launch: Launch) -> tuple[dict[int, int], list[range]]:
         starts, guards, end = {}, [], 0

@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 from pytest_d4r.devices.driver.process import WorkerProcess
-from pytest_d4r.devices.driver.shared import SharedPool, output_layout
+from pytest_d4r.devices.driver.shared import Ran, SharedPool, output_layout
 from pytest_d4r.devices.protocol import DeviceInfo, LoadedModule, parameter_layout
 from pytest_d4r.errors import DeviceError
 from pytest_d4r.launch import Launch, Module, Outputs
@@ -46,6 +46,7 @@ class DriverDevice:
         self._identity = ("", "", 0)
         self._loaded: dict[str, LoadedModule] = {}  # oldest first
         self._spent: set[str] = set()
+        self._found: set[tuple[str, str]] = set()  # kernels that were looked up since their load
 
     @cached_property
     def info(self) -> DeviceInfo:
@@ -62,8 +63,12 @@ class DriverDevice:
         return DeviceInfo("cuda", name, f"sm_{capability}", driver, library, digest)
 
     @property
+    def _is_up(self) -> bool:
+        return bool(self._worker and self._worker.is_alive)
+
+    @property
     def worker(self) -> WorkerProcess:
-        if self._worker and self._worker.is_alive:
+        if self._worker and self._is_up:
             return self._worker
         self.close()
         setup, pool = self.setup, self._pool
@@ -77,7 +82,17 @@ class DriverDevice:
         return self._worker
 
     def load(self, module: Module, kernel: str) -> LoadedModule:
-        return self.load_all(module, [kernel])
+        key = module.digest
+        if (
+            (key, kernel) in self._found
+            and key in self._loaded
+            and key not in self._spent
+            and self._is_up
+        ):
+            return self._loaded[key]
+        loaded = self.load_all(module, [kernel])
+        self._found.add((key, kernel))
+        return loaded
 
     def load_all(self, module: Module, kernels: list[str]) -> LoadedModule:
         worker, key, started = self.worker, module.digest, time.perf_counter()
@@ -92,6 +107,7 @@ class DriverDevice:
                 image = (self.setup.kind == "cuda" and module.cubin) or module.image
                 worker.ask(doing, "load", key, image, timeout=timeout)
                 self._spent.discard(key)
+                self._found = {each for each in self._found if each[0] != key}
                 loaded = LoadedModule(module, time.perf_counter() - started, worker.log)
             missing = worker.ask(doing, "missing_kernels", key, kernels, timeout=timeout)
         except DeviceError as error:
@@ -117,16 +133,26 @@ class DriverDevice:
         place = self._pool.path or self._pool.descriptor, (offset, memory.size)
         request = key, replace(launch, module=_NO_MODULE), layout, surface_fill
         try:
-            seconds, notes = self.worker.ask("the launch", "run", *place, *request, timeout=timeout)
+            ran: Ran = self.worker.ask("the launch", "run", *place, *request, timeout=timeout)
         except DeviceError:
             self.close()  # GPU errors are sticky
             raise
         memory.flags.writeable = False
         return Outputs(
-            {index: memory[piece] for index, piece in allocations.items()},
-            {offset: memory[piece] for offset, piece in surfaces.items()},
-            seconds,
-            tuple(notes),
+            {
+                a.index: a.expected.array
+                if a.expected and ran.allocation_is_expected[a.index]
+                else memory[allocations[a.index]]
+                for a in launch.allocations
+            },
+            {
+                s.offset: s.expected.array
+                if s.expected and ran.surface_is_expected[s.offset]
+                else memory[surfaces[s.offset]]
+                for s in launch.surfaces
+            },
+            ran.seconds,
+            tuple(ran.notes),
         )
 
     def unload(self, module: Module) -> None:

@@ -8,6 +8,7 @@ import tempfile
 import weakref
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,6 +17,15 @@ from pytest_d4r.ptx.syntax import align_up
 
 _SLOT_STEP = 1 << 20
 _BUSY_BEFORE_COLLECTING = 4
+
+
+class Ran(NamedTuple):
+    """An output that equals its expected data is not written to the slot."""
+
+    seconds: float
+    notes: list[str]
+    allocation_is_expected: dict[int, bool]
+    surface_is_expected: dict[int, bool]
 
 
 def output_layout(launch: Launch) -> tuple[dict[int, slice], dict[int, slice], int]:

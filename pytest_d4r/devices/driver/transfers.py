@@ -9,9 +9,10 @@ import numpy as np
 from pytest_d4r.devices.driver import api
 from pytest_d4r.errors import DeviceError
 from pytest_d4r.launch import Array, Blob, ImageShape
+from pytest_d4r.support.equality import same_bytes
 from pytest_d4r.support.threads import map_slices
 
-_STAGING_BYTES = 48 << 20
+_STAGING_BYTES = 64 << 20
 _THREAD_STEP = 3 << 20
 
 
@@ -29,10 +30,19 @@ class Transfers:
             self._stage(blob, start, size)
             self._driver.call("cuMemcpyHtoD_v2", target + start, self._address, size)
 
-    def download(self, target: Array, source: int) -> None:
+    def download(self, target: Array, source: int, expected: Blob | None = None) -> bool:
+        """Whether the bytes are `expected`. If so, `target` is spared the copy."""
         for start, size in _pieces(target.size, _STAGING_BYTES):
             self._driver.call("cuMemcpyDtoH_v2", self._address, source + start, size)
+            if size == target.size and self._holds(expected, size):
+                return True
             self._drain(target[start : start + size])
+        return False
+
+    def _holds(self, expected: Blob | None, size: int) -> bool:
+        return bool(
+            expected and expected.size == size and same_bytes(expected.array, self._staging[:size])
+        )
 
     def upload_image(self, array: int, shape: ImageShape, data: Blob | int) -> None:
         """An integer is a byte to fill with."""
@@ -43,10 +53,16 @@ class Transfers:
                 self._stage(data, row * shape.row_bytes, rows * shape.row_bytes)
             self._copy_rows("src", "dst", array, shape, row, rows)
 
-    def download_image(self, target: Array, array: int, shape: ImageShape) -> None:
+    def download_image(
+        self, target: Array, array: int, shape: ImageShape, expected: Blob | None
+    ) -> bool:
+        """As `download`."""
         for row, rows in _pieces(shape.height, _STAGING_BYTES // shape.row_bytes):
             self._copy_rows("dst", "src", array, shape, row, rows)
+            if rows == shape.height and self._holds(expected, shape.size):
+                return True
             self._drain(target[row * shape.row_bytes :][: rows * shape.row_bytes])
+        return False
 
     def _copy_rows(
         self, host: str, device: str, array: int, shape: ImageShape, row: int, rows: int

@@ -1,6 +1,7 @@
 """The process that holds the driver. It answers pickled `(method, arguments)` requests."""
 
 import ctypes
+import importlib
 import mmap
 import os
 import pickle
@@ -9,19 +10,24 @@ import signal
 import sys
 import threading
 from pathlib import Path
-from typing import Any, BinaryIO
-
-import numpy as np
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from pytest_d4r.devices.driver.api import Driver
-from pytest_d4r.devices.driver.context import Context
+from pytest_d4r.devices.driver.gpu import Gpu
 from pytest_d4r.errors import D4rError, DeviceError
-from pytest_d4r.launch import Array
+
+if TYPE_CHECKING:
+    from pytest_d4r.devices.driver.context import Context
+    from pytest_d4r.devices.driver.shared import Ran
+
+_CONTEXT_MODULE = "pytest_d4r.devices.driver.context"
 
 
 class Server:
+    """Requests that it does not know go to its `gpu`."""
+
     def __init__(self) -> None:
-        self._slots: dict[int, Array] = {}
+        self._slots: dict[int, mmap.mmap] = {}
         self._kept: list[object] = []
 
     def open(
@@ -32,8 +38,11 @@ class Server:
             self._kept += [os.add_dll_directory(f) for f in folders if os.path.isdir(f)]
         loaded = [_load(name) for name in libraries]
         self._kept += loaded
-        self.context = Context(Driver(loaded[0]), ordinal, spread)
-        return self.context.name, self.context.capability, self.context.count
+        # NumPy takes about as long to import as a driver takes to start, so both go on at once.
+        threading.Thread(target=importlib.import_module, args=(_CONTEXT_MODULE,)).start()
+        self.gpu = Gpu(Driver(loaded[0]), ordinal, spread)
+        self._context: Context = importlib.import_module(_CONTEXT_MODULE).Context(self.gpu)
+        return self.gpu.name, self.gpu.capability, self.gpu.count
 
     def mapped_path(self, name: str) -> str:
         """Where the loader found a library that was named without a folder."""
@@ -42,14 +51,12 @@ class Server:
         stem = name.partition(".")[0] + "."
         return next((line[line.index("/") :] for line in lines if f"/{stem}" in line), "")
 
-    def run(self, pool: int | str, slot: tuple[int, int], *request: Any) -> tuple[float, list[str]]:
+    def run(self, pool: int | str, slot: tuple[int, int], *request: Any) -> "Ran":
         offset, size = slot
         if offset not in self._slots:
             descriptor = pool if isinstance(pool, int) else os.open(pool, os.O_RDWR)
-            self._slots[offset] = np.frombuffer(
-                mmap.mmap(descriptor, size, offset=offset), np.uint8
-            )
-        return self.context.run(self._slots[offset], *request)
+            self._slots[offset] = mmap.mmap(descriptor, size, offset=offset)
+        return self._context.run(self._slots[offset], *request)
 
 
 def _load(name: str) -> ctypes.CDLL:
@@ -83,12 +90,13 @@ def main() -> None:
     while True:
         method, arguments = requests.get()
         try:
-            owner = server if hasattr(server, method) else server.context
+            owner = server if hasattr(server, method) else server.gpu
             reply = True, getattr(owner, method)(*arguments)
         except (D4rError, OSError) as error:
             reply = False, str(error)
         pickle.dump(reply, replies)
         replies.flush()
+        del arguments  # its files are unmapped now, while the client is busy
 
 
 if __name__ == "__main__":

@@ -17,8 +17,7 @@ _ZERO = np.zeros(1, np.int32)
 def _read(op: Opcode) -> Rule:
     op.choose(("2d",))
     channel = "rgba".index(op.choose(tuple("rgba"))) if op.name == "tld4" else None
-    level = op.choose(("base", "level"), "")
-    has_level = level == "level"
+    has_level = op.choose(("base", "level"), "") == "level"
     result = op.choose(("f32", "s32", "u32", "f16", "f16x2"))
     count = int(op.choose(("v2",) if result == "f16x2" else ("v4",))[1])
     coordinate = op.choose(("f32", "s32"))
@@ -31,7 +30,7 @@ def _read(op: Opcode) -> Rule:
         if channel is not None:
             words = sampling.gather(u, v, offset, channel)
         elif coordinate == "s32":
-            words = sampling.fetch(u + offset[0], v + offset[1], clamps=bool(level))
+            words = sampling.fetch(u + offset[0], v + offset[1], clamps=has_level)
         elif texture.sampler.filter == FILTERS["linear"] and not sampling.gives_integers:
             words = sampling.linear(u, v, offset)
         else:

@@ -77,7 +77,7 @@ class Sampling:
         return (np.maximum(values, -1) if stored.dtype.kind == "i" else values).view(np.uint32)
 
     def fetch(self, x: Array, y: Array, *, clamps: bool) -> Array:
-        """At integer coordinates, which the sampler has no say in."""
+        """At integer coordinates. Whatever the sampler, `tex.level` clamps and others give zero."""
         mode = _CLAMP if clamps else _BORDER
         return self._words(self._stored(self._address(0, x, mode), self._address(1, y, mode)))
 

@@ -1,0 +1,75 @@
+import os
+
+import pytest
+
+from pytest_d4r.support import progress
+from tests import doubles, samples
+from tests.helpers import tool
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, tmp_path_factory, monkeypatch):
+    """Each test gets an empty working folder, and a home and caches of its own."""
+    home = tmp_path_factory.mktemp("home")
+    for name in os.environ:
+        if name.startswith(("D4R_", "ZLUDA", "PYTEST_", "DOUBLE_", "HIP_PATH", "ROCM_PATH")):
+            monkeypatch.delenv(name)
+    for name, value in {
+        "HOME": home,
+        "D4R_CACHE_DIR": home / "cache",
+        "D4R_DATA_DIR": home / "data",
+    }.items():
+        monkeypatch.setenv(name, str(value))
+    monkeypatch.setenv("COLUMNS", "200")
+    monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def progress_lines():
+    lines = []
+    restore = progress.redirect(lines.append)
+    yield lines
+    restore()
+
+
+@pytest.fixture
+def capture(tmp_path):
+    return samples.write_bridge(tmp_path / "capture")
+
+
+@pytest.fixture(scope="session")
+def host_driver(tmp_path_factory):
+    tool("cc")
+    return doubles.build_host_driver(tmp_path_factory.mktemp("host"))
+
+
+@pytest.fixture(scope="session")
+def zluda(tmp_path_factory, host_driver):
+    """A test double of ZLUDA that runs kernels on the CPU."""
+    return doubles.build_zluda_like(tmp_path_factory.mktemp("zluda"), host_driver)
+
+
+@pytest.fixture(scope="session")
+def forwarding_zluda(tmp_path_factory):
+    """A test double of ZLUDA that runs kernels on NVIDIA's driver."""
+    return doubles.build_zluda_like(tmp_path_factory.mktemp("forwarding"), doubles.NVIDIA)
+
+
+@pytest.fixture(params=["host", pytest.param("nvidia", marks=pytest.mark.gpu)])
+def backing(request):
+    """The driver behind a test double of ZLUDA."""
+    return request.getfixturevalue("host_driver") if request.param == "host" else doubles.NVIDIA
+
+
+@pytest.fixture(
+    params=[
+        "zluda",
+        *(pytest.param(n, marks=pytest.mark.gpu) for n in ("cuda", "forwarding_zluda")),
+    ]
+)
+def on_driver(request):
+    """The option that chooses each driver in turn."""
+    if request.param == "cuda":
+        return "--d4r-device=cuda"
+    return f"--d4r-zluda={request.getfixturevalue(request.param)}"

@@ -1,0 +1,102 @@
+"""A candidate against a baseline, known failures, repeats and the reports."""
+
+import json
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests import doubles, samples
+from tests.helpers import PYTEST, d4r, flip_bit, processes_in, run_pytest, wait_until
+
+CAPTURE = "--d4r-capture=capture"
+
+
+@pytest.fixture
+def build(host_driver, tmp_path):
+    return lambda name, fault: doubles.build_zluda_like(tmp_path / name, host_driver, fault)
+
+
+def test_moving_away_blocks_and_an_unchanged_failure_does_not(capture, zluda, build):
+    wrong = build("wrong", "mul.rn.f32=>mul.rz.f32")
+    run_pytest(CAPTURE, f"--d4r-zluda={wrong}", f"--d4r-against={zluda}").expect(1, "4 further")
+    run_pytest(CAPTURE, f"--d4r-zluda={zluda}", f"--d4r-against={wrong}").expect(0, "4 closer")
+    run_pytest(CAPTURE, f"--d4r-zluda={wrong}", f"--d4r-against={wrong}").expect(
+        0, "4 regressed", "4 same"
+    )
+
+
+def test_a_new_error_blocks_and_so_does_comparing_nothing(capture, build):
+    broken = build("broken", "small+4=>small+64")
+    run_pytest(CAPTURE, f"--d4r-zluda={broken}", "--d4r-against=cpu", "--d4r-frame=2").expect(
+        1, "1 new error"
+    )
+    words = f"--d4r-zluda={broken}", f"--d4r-against={broken}", "--d4r-frame=2"
+    run_pytest(CAPTURE, *words).expect(1, "1 not compared", "nothing is proved")
+
+
+def test_a_slower_kernel_fails_only_with_a_limit(capture, zluda, build):
+    slow = build("slow", ".version=>// slow // slow\\n.version")
+    words = CAPTURE, f"--d4r-zluda={slow}", f"--d4r-against={zluda}", "--d4r-frame=2"
+    (result,) = run_pytest(*words).expect(0).report["results"]
+    assert result["kernel_seconds"] >= 0.1  # the double sleeps that long
+    run_pytest(*words, "--d4r-max-slowdown=1.01").expect(1, "over the limit of 1.01x")
+
+
+def test_known_failures_are_xfail_until_they_pass(capture):
+    flip_bit(samples.dump(capture, 999, 16), 0)
+    Path("run.json").write_text(json.dumps(run_pytest(CAPTURE, "--d4r-device=cpu").report))
+    d4r("known-failures", "run.json", "known.toml").expect(0, "1 added")
+    words = CAPTURE, "--d4r-device=cpu", "--d4r-known-failures=known.toml"
+    run_pytest(*words).expect(0, "1 xfailed")
+    flip_bit(samples.dump(capture, 999, 16), 0)
+    Path("run.json").write_text(json.dumps(run_pytest(*words).expect(1, "XPASS(strict)").report))
+    d4r("known-failures", "run.json", "known.toml").expect(0, "1 dropped")
+
+
+def test_bits_that_depend_on_the_process_are_flaky(capture, zluda, monkeypatch):
+    words = CAPTURE, f"--d4r-zluda={zluda}", "--d4r-frame=2", "--d4r-repeat=2"
+    run_pytest(*words).expect(0)
+    monkeypatch.setenv("DOUBLE_FLAKY", "1")
+    run_pytest(*words).expect(1, "flaky: 2 replays in fresh workers gave 2 results")
+
+
+def test_reports_are_whole_under_n(capture):
+    flip_bit(samples.dump(capture, 1000, 16), 0)
+    done = run_pytest(CAPTURE, "--d4r-device=cpu", "-n2", "--d4r-markdown=out.md").expect(1)
+    assert (done.report["version"], done.report["complete"], list(done.states)) == (
+        1,
+        True,
+        [998, 999, 1000, 1001],
+    )
+    assert "d4r failed: 1 regressed, 3 identical" in Path("out.md").read_text()
+
+
+def test_reports_are_whole_after_ctrl_c(capture, zluda):
+    Path("one.ptx").write_text(
+        samples.HEAD + samples.KERNEL.replace("NAME", "mix_kernel") + "// slow\n" * 2000
+    )
+    words = [
+        CAPTURE,
+        f"--d4r-zluda={zluda}",
+        "--d4r-ptx=one.ptx",
+        "--d4r-json=out.json",
+        "--d4r-html=out.html",
+        "-v",
+    ]
+    with subprocess.Popen(
+        [*PYTEST, *words], stdout=subprocess.PIPE, text=True, preexec_fn=hear_interrupts
+    ) as process:
+        next(line for line in process.stdout if "PASSED" in line)
+        process.send_signal(signal.SIGINT)
+        process.communicate(timeout=60)
+    report = json.loads(Path("out.json").read_text())
+    assert (process.returncode, report["complete"], len(report["results"])) == (2, False, 1)
+    assert "d4r interrupted" in Path("out.html").read_text()
+    wait_until(lambda: not processes_in(Path.cwd()))
+
+
+def hear_interrupts():
+    """A background job inherits SIGINT as ignored."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)

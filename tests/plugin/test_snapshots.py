@@ -1,0 +1,86 @@
+"""Blessing, and what an envelope then lets through."""
+
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from tests import samples
+from tests.helpers import contents, edit, run_pytest
+
+CAPTURE, CPU, UPDATE = "--d4r-capture=capture", "--d4r-device=cpu", "--snapshot-update"
+SMALL_CHANGE = "mul.rn.f32", "mul.rz.f32"
+
+
+def envelopes():
+    return sorted(Path("d4r-envelopes").glob("*/*"))
+
+
+def test_a_blessed_change_passes_and_a_larger_one_fails(capture, on_driver):
+    changed = samples.edited_module(*SMALL_CHANGE)
+    run_pytest(CAPTURE, on_driver, changed, UPDATE).expect(0)
+    assert run_pytest(CAPTURE, on_driver, changed).expect(0).states[998] == "within"
+    blessed = tomllib.loads(envelopes()[0].read_text())
+    assert blessed["kernel"] == "blend_kernel"
+    assert 1 <= blessed["outputs"]["surface-16"]["max_ulp"] <= 2
+    larger = samples.edited_module("value, value, gain", "value, value, 0f3F8CD000")
+    assert run_pytest(CAPTURE, on_driver, larger).expect(1, "is above the blessed").failed == [
+        998,
+        1001,
+    ]
+
+
+def test_updating_under_n_spares_others_and_removes_what_is_identical(capture):
+    run_pytest(CAPTURE, CPU, samples.edited_module(*SMALL_CHANGE), UPDATE, "-n2").expect(0)
+    first, second = envelopes()
+    other = Path("d4r-envelopes/zluda-gfx1201") / first.name
+    other.parent.mkdir()
+    other.write_text(first.read_text())
+    run_pytest(CAPTURE, CPU, UPDATE, "--d4r-frame=1").expect(0)
+    assert envelopes() == [second, other]
+
+
+def test_a_moved_capture_keeps_its_envelopes_and_drift_fails_only_when_strict(capture):
+    changed = samples.edited_module(*SMALL_CHANGE)
+    run_pytest(CAPTURE, CPU, changed, UPDATE).expect(0)
+    capture.rename("other name")
+    edit(envelopes()[0], 'bits = "', 'bits = "0')
+    words = "--d4r-capture=other name", CPU, changed
+    run_pytest(*words).expect(0, "1 drifted, 1 within")
+    assert run_pytest(*words, "--d4r-strict").expect(1).failed == [998]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "phrase"),
+    [
+        ("value, value, t0", "value, value, 0f7FC00000", "new NaNs"),
+        ("st.global.f32 [at], value;", "", "nothing was written"),
+        ("add.rn.f32", "sub.rn.f32", "below the floor"),
+    ],
+)
+def test_broken_output_is_blessed_only_by_force(capture, old, new, phrase):
+    words = CAPTURE, CPU, samples.edited_module(old, new), UPDATE
+    run_pytest(*words).expect(1, phrase)
+    assert not envelopes()
+    run_pytest(*words, "--d4r-force-update").expect(0)
+    assert len(envelopes()) == 2
+
+
+def test_the_mask_of_a_partly_written_surface_is_pinned(capture):
+    def writing(rows):
+        return samples.edited_module("sust.b", f"setp.lt.u32 first, y, {rows}; @first sust.b")
+
+    run_pytest(CAPTURE, CPU, writing(3)).expect(1, "24 of 32 elements, and all of those match")
+    run_pytest(CAPTURE, CPU, writing(3), UPDATE).expect(0, "2 within")
+    run_pytest(CAPTURE, CPU, writing(2)).expect(1, "other texels are written")
+
+
+def test_a_damaged_or_newer_snapshot_is_an_error_and_stays(capture):
+    run_pytest(CAPTURE, CPU, samples.edited_module(*SMALL_CHANGE), UPDATE).expect(0)
+    first, second = envelopes()
+    first.write_text(first.read_text()[:40])
+    edit(second, "version = 1", "version = 2")
+    before = contents(Path("d4r-envelopes"))
+    done = run_pytest(CAPTURE, CPU, UPDATE).expect(1, first.name, "Upgrade pytest-d4r")
+    assert done.failed == [998, 1001]
+    assert contents(Path("d4r-envelopes")) == before

@@ -1,0 +1,119 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from pytest_d4r.devices.cpu.device import CpuDevice
+from pytest_d4r.errors import D4rError
+from pytest_d4r.replay.cases import Inputs
+from pytest_d4r.replay.recipe_cases import RecipeLaunches
+from pytest_d4r.settings import Settings
+from tests import samples
+from tests.helpers import contents, d4r, edit, flip_bit, run_pytest
+
+PTX = f"""{samples.HEAD}.visible .entry step(.param .u64 data, .param .s32 by) {{
+  .reg .b32 i, v, n; .reg .b64 at; mov.u32 i, %tid.x; ld.param.u64 at, [data]; ld.param.s32 n, [by];
+  mad.wide.u32 at, i, 4, at; ld.global.s32 v, [at]; add.s32 v, v, n; st.global.s32 [at], v; ret; }}"""
+RECIPE = """version = 1
+source = "step.ptx"
+frames = 2
+[matrix]
+N = [4, 8]
+[buffers]
+data = { type = "s32", shape = "$N", fill.range = [0, 10] }
+[[launch]]
+kernel = "step"
+grid = 1
+block = "$N"
+args = ["data", { s32 = -3, name = "by" }]
+reference = "check.py:step"
+"""
+CPU = "--d4r-device=cpu"
+
+
+@pytest.fixture
+def recipe():
+    Path("step.ptx").write_text(PTX)
+    Path("check.py").write_text("def step(data, by):\n    return {'data': data + by}\n")
+    Path("step.toml").write_text(RECIPE)
+    return Path("step.toml").absolute()
+
+
+def launches(path):
+    return [case.load(CpuDevice()) for case in RecipeLaunches(path, Inputs(Settings())).cases]
+
+
+def test_a_matrix_expands_and_launches_chain(recipe):
+    starts = [
+        each.allocations[0].before.array.view(np.int32).tolist()[:2] for each in launches(recipe)
+    ]
+    assert starts == [[0, 10], [-3, 7]] * 2
+    run_pytest("--d4r-recipe=step.toml", CPU, "-v").expect(0, "4 identical", "step+N=8")
+
+
+def test_nothing_passes_or_is_blessed_beyond_the_stated_tolerance(recipe):
+    edit(Path("check.py"), "data + by", "data + by + 2")
+    recipe.write_text(RECIPE + "tolerance.abs = 2\n")
+    run_pytest("--d4r-recipe=step.toml", CPU).expect(0, "4 allowed")
+    recipe.write_text(RECIPE + "tolerance.abs = 1\n")
+    run_pytest("--d4r-recipe=step.toml", CPU, "--snapshot-update", "--d4r-force-update").expect(
+        1, "beyond the declared"
+    )
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("block =", "blok =", r"step.toml: launch\[0\].blok: unknown key. Did you mean 'block'"),
+        ('"s32"', '"i32"', "buffers.data.type: unknown value 'i32'. Did you mean"),
+        ('["data"', '["date"', "no buffer 'date'. Did you mean 'data'"),
+        ('"step"', '"stpe"', "Did you mean 'step'"),
+        ("s32 = -3", "f32 = -3", r"args\[1\]: is a f32, where step\(u64, s32\) takes s32"),
+        ('"data", ', "", "has 1 arguments"),
+        ('reference = "check.py:step"', "", "nothing to be compared with"),
+        (', name = "by"', "", "takes 'by', which is not on offer"),
+        ("version = 1", "version = 2", "Upgrade pytest-d4r"),
+    ],
+)
+def test_a_mistake_names_the_key_and_the_fix(recipe, old, new, message):
+    edit(recipe, old, new)
+    with pytest.raises(D4rError, match=message):
+        launches(recipe)
+
+
+def test_a_recording_is_a_capture_with_provenance_that_a_recipe_can_expect(recipe, zluda):
+    d4r("record", recipe, "out", "--device=cpu").expect(0, "recorded 4 launches")
+    assert np.fromfile(samples.dump(Path("out"), 2, 0), np.int32).tolist() == [-6, 4, 14, 24]
+    run_pytest("--d4r-capture=out", f"--d4r-zluda={zluda}").expect(
+        0, "recorded on cpu, replayed on zluda"
+    )
+    recipe.write_text('expect = "out"\n' + RECIPE.replace('reference = "check.py:step"', ""))
+    assert len(launches(recipe)) == 4
+    edit(recipe, "[0, 10]", "[1, 10]")
+    with pytest.raises(D4rError, match="with these inputs"):
+        launches(recipe)
+    d4r("record", recipe, "out", "--device=cpu").expect(2, "--replace")
+
+
+def test_recording_a_capture_keeps_its_inputs_and_takes_new_outputs(capture):
+    right = samples.dump(capture, 999, 16).read_bytes()
+    flip_bit(samples.dump(capture, 999, 16), 0)
+    before = contents(capture)
+    d4r("record", capture, "answers", "--device=cpu").expect(0)
+    assert samples.dump(Path("answers"), 999, 16).read_bytes() == right
+    d4r("record", capture, capture / "inside", "--device=cpu").expect(2, "overlaps")
+    assert contents(capture) == before
+
+
+def test_a_launch_that_is_not_deterministic_is_not_recorded(recipe, monkeypatch):
+    real, counter = CpuDevice.run, iter(range(99))
+
+    def unsteady(self, launch, **options):
+        """A test double for a kernel with a race."""
+        outputs = real(self, launch, **options)
+        outputs.allocations[0][5] = next(counter)
+        return outputs
+
+    monkeypatch.setattr(CpuDevice, "run", unsteady)
+    d4r("record", recipe, "out", "--device=cpu").expect(1, "not deterministic", "from byte 5")
+    assert not Path("out").exists()
