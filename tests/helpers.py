@@ -9,7 +9,7 @@ import sys
 import sysconfig
 import tempfile
 import time
-from contextlib import redirect_stderr, redirect_stdout
+from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +17,7 @@ import psutil
 import pytest
 
 from pytest_d4r.cli import main
+from pytest_d4r.support import progress
 
 ROOT = Path(__file__).parents[1]
 DENOISER = ROOT / "captures" / "denoiser"
@@ -40,10 +41,10 @@ class Done:
 
     def expect(self, status, *phrases):
         assert self.status == status, self.text
-        assert "Traceback" not in self.text
-        assert "INTERNALERROR" not in self.text
+        assert "Traceback" not in self.text, self.text
+        assert "INTERNALERROR" not in self.text, self.text
         for phrase in phrases:
-            assert phrase in self.text
+            assert phrase in self.text, self.text
         return self
 
 
@@ -69,7 +70,8 @@ def run(*command):
 
 def d4r(*words):
     out, err = io.StringIO(), io.StringIO()
-    with redirect_stdout(out), redirect_stderr(err):
+    with redirect_stdout(out), redirect_stderr(err), ExitStack() as undo:
+        undo.callback(progress.redirect(lambda line: print(line, file=err)))
         status = main(list(map(str, words)))
     report = json.loads(out.getvalue()) if "--json" in words and out.getvalue() else None
     return Done(status, err.getvalue() + out.getvalue(), report)

@@ -4,22 +4,34 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from pytest_d4r.launch.blobs import Array
+
+_FROM_ML_DTYPES = {"bf16": "bfloat16", "e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2"}
 
 
 @dataclass(frozen=True)
 class Element:
     name: str
-    dtype: np.dtype[Any]
-    is_float: bool = False
+    kind: str  # NumPy's: u, i or f
+    size: int
     scale: int = 1  # the stored integer that stands for 1.0 in a normalized type
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Element, (self.name, self.kind, self.size, self.scale)  # without the cached table
+
     @property
-    def size(self) -> int:
-        return self.dtype.itemsize
+    def is_float(self) -> bool:
+        return self.kind == "f"
+
+    @cached_property
+    def dtype(self) -> np.dtype[Any]:
+        if self.name not in _FROM_ML_DTYPES:
+            return np.dtype(f"{self.kind}{self.size}")
+        import ml_dtypes  # it can take longer to import than all else together
+
+        return np.dtype(getattr(ml_dtypes, _FROM_ML_DTYPES[self.name]))
 
     @property
     def bits(self) -> np.dtype[Any]:
@@ -64,16 +76,16 @@ class Element:
 ELEMENTS = {
     element.name: element
     for element in (
-        *(Element(f"u{8 * size}", np.dtype(f"u{size}")) for size in (1, 2, 4, 8)),
-        *(Element(f"s{8 * size}", np.dtype(f"i{size}")) for size in (1, 2, 4, 8)),
-        *(Element(f"f{8 * size}", np.dtype(f"f{size}"), is_float=True) for size in (2, 4, 8)),
-        Element("bf16", np.dtype(ml_dtypes.bfloat16), is_float=True),
-        Element("e4m3", np.dtype(ml_dtypes.float8_e4m3fn), is_float=True),
-        Element("e5m2", np.dtype(ml_dtypes.float8_e5m2), is_float=True),
-        Element("unorm8", np.dtype("u1"), scale=255),
-        Element("unorm10", np.dtype("u2"), scale=1023),
-        Element("unorm16", np.dtype("u2"), scale=65535),
-        Element("snorm8", np.dtype("i1"), scale=127),
-        Element("snorm16", np.dtype("i2"), scale=32767),
+        *(Element(f"u{8 * size}", "u", size) for size in (1, 2, 4, 8)),
+        *(Element(f"s{8 * size}", "i", size) for size in (1, 2, 4, 8)),
+        *(Element(f"f{8 * size}", "f", size) for size in (2, 4, 8)),
+        Element("bf16", "f", 2),
+        Element("e4m3", "f", 1),
+        Element("e5m2", "f", 1),
+        Element("unorm8", "u", 1, scale=255),
+        Element("unorm10", "u", 2, scale=1023),
+        Element("unorm16", "u", 2, scale=65535),
+        Element("snorm8", "i", 1, scale=127),
+        Element("snorm16", "i", 2, scale=32767),
     )
 }

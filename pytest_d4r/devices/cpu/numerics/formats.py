@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from pytest_d4r.devices.cpu.numerics.arrays import at_least, at_most
@@ -20,22 +19,23 @@ ROUNDERS: dict[str, Callable[[Array], Array]] = {
 
 
 class Format:
-    def __init__(self, name: str, mantissa: int = 0) -> None:
-        self.name = name
-        self.dtype, self.bits = ELEMENTS[name].dtype, ELEMENTS[name].bits
+    def __init__(self, name: str, mantissa: int, exponent_bits: int, largest: float = 0) -> None:
+        """`name` is the element that stores it, which may have more digits."""
+        self.name, self.mantissa, self.bits = name, mantissa, ELEMENTS[name].bits
         self.signed: np.dtype[Any] = np.dtype(f"i{self.bits.itemsize}")
-        info = ml_dtypes.finfo(self.dtype)  # type: ignore[no-untyped-call]
-        self.mantissa: int = mantissa or info.nmant
-        self.min_exponent: int = info.minexp
-        self.largest = (
-            (2 - 2.0**-mantissa) * 2.0 ** (info.maxexp - 1) if mantissa else float(info.max)
-        )
+        bias = (1 << exponent_bits - 1) - 1
+        self.min_exponent = 1 - bias
+        self.largest = largest or (2 - 2.0**-mantissa) * 2.0**bias
         self.sign = 1 << (8 * self.bits.itemsize - 1)
         self.nan = self.sign - 1  # NVIDIA's, in every format but f64
-        self.smallest_normal: int = 1 << info.nmant
+        self.smallest_normal = self.sign >> exponent_bits
         self.infinity = self.sign - self.smallest_normal
-        self.one = int(np.array(1, self.dtype).view(self.bits))
-        self._is_native = name in ("f32", "f64") and not mantissa
+        self.one = bias * self.smallest_normal
+        self._is_native = name in ("f32", "f64") and self.smallest_normal == 1 << mantissa
+
+    @cached_property
+    def dtype(self) -> np.dtype[Any]:
+        return ELEMENTS[self.name].dtype
 
     @cached_property
     def _table(self) -> Array:
@@ -121,6 +121,13 @@ def _nearest_half(values: Array) -> Array:
     return bits if is_in_range else np.where(np.isnan(values), np.uint16(0x7FFF), bits)
 
 
-FORMATS = {name: Format(name) for name in ("f16", "bf16", "f32", "f64", "e4m3", "e5m2")}
-FORMATS["tf32"] = Format("f32", mantissa=10)
+FORMATS = {
+    "f16": Format("f16", 10, 5),
+    "bf16": Format("bf16", 7, 8),
+    "tf32": Format("f32", 10, 8),
+    "f32": Format("f32", 23, 8),
+    "f64": Format("f64", 52, 11),
+    "e4m3": Format("e4m3", 3, 4, largest=448),
+    "e5m2": Format("e5m2", 2, 5),
+}
 F16, F32, F64 = FORMATS["f16"], FORMATS["f32"], FORMATS["f64"]

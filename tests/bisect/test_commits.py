@@ -1,0 +1,87 @@
+import shlex
+from pathlib import Path
+
+from tests import doubles, samples
+from tests.bisect.history import BUILD, CULPRIT, git, write_history
+from tests.helpers import DENOISER, d4r, run_pytest
+
+FAULT = "mul.rn.f32=>mul.rz.f32"
+
+
+def test_from_a_red_gate_to_the_commit_and_the_line(backing, tmp_path):
+
+    commits = write_history(tmp_path / "repo", backing, "cvt.rn.f16x2.f32=>cvt.rz.f16x2.f32")
+    launches = f"--capture={DENOISER}", "--kernel=denoise_accumulate", "--frame=3"
+    words = (
+        "bisect",
+        "commits",
+        "--repo=repo",
+        f"--good={commits[0]}",
+        "--bad=HEAD",
+        f"--build={BUILD}",
+        *launches,
+        "--json",
+    )
+    Path("repo/driver.c").write_text("work in progress")
+    answer = d4r(*words).expect(0).report
+    assert (answer["commit"], bool(answer["skipped"])) == (commits[CULPRIT], True)
+    assert Path("repo/driver.c").read_text() == "work in progress"
+    assert len(git("repo", "worktree", "list").splitlines()) == 1
+    run_pytest(*shlex.split(answer["reproduce"])[1:]).expect(1, "1 further")
+
+    sides = f"--good={answer['good_library']}", f"--bad={answer['bad_library']}"
+    found = d4r("bisect", "instruction", *launches, *sides, "--json").expect(0).report
+    assert "cvt.rn.f16x2.f32" in samples.denoiser_module().split("\n")[found["line"] - 1]
+    run_pytest(*shlex.split(found["reproduce"])[1:]).expect(1, "1 regressed")
+    run_pytest(f"--d4r-recipe={found['recipe']}", f"--d4r-zluda={answer['good_library']}").expect(
+        0, "1 identical"
+    )
+
+
+def test_builds_are_kept_and_an_unbuildable_neighbour_is_a_suspect(capture, host_driver, tmp_path):
+    write_history(tmp_path / "repo", host_driver, FAULT, count=3, unbuildable=(1,), culprit=2)
+    words = (
+        "bisect",
+        "commits",
+        "--repo=repo",
+        "--good=HEAD~2",
+        "--bad=HEAD",
+        f"--build={BUILD}",
+        "--capture=capture",
+    )
+    d4r(*words).expect(1, "is one of these", "Revision 2", "Revision 1")
+    d4r(*words).expect(1)
+    assert Path("builds").read_text().count("\n") == 4  # only the broken one is tried again
+    d4r(*words, "--good=HEAD", "--bad=HEAD~2").expect(2, "ancestor")
+
+
+def test_the_patch_of_a_series(capture, host_driver, tmp_path):
+    write_history(tmp_path / "repo", host_driver, FAULT, count=5, unbuildable=(), culprit=2)
+    git("repo", "format-patch", "HEAD~4", "-o", tmp_path / "series")
+    words = (
+        "--repo=repo",
+        "--base=HEAD~4",
+        "--patches=series",
+        f"--build={BUILD}",
+        "--capture=capture",
+    )
+    d4r("bisect", "patches", *words).expect(
+        0, "the first bad patch is 0002-Revision-2.patch", "reproduce: pytest"
+    )
+
+
+def test_two_switches_that_fail_only_together(capture, host_driver, tmp_path):
+    library = doubles.build_zluda_like(
+        tmp_path, host_driver, f"{FAULT} if D4R_ZLUDA_WAVE64 if D4R_ZLUDA_WGP"
+    )
+    bad = "--bad=D4R_ZLUDA_WAVE64=1,D4R_ZLUDA_WMMA=1,D4R_ZLUDA_WGP=1"
+    words = (
+        "bisect",
+        "switches",
+        "--capture=capture",
+        "--frame=2",
+        f"--zluda={library}",
+        "--good=D4R_ZLUDA_WAVE64=0",
+    )
+    d4r(*words, bad).expect(0, "is D4R_ZLUDA_WAVE64=1 and D4R_ZLUDA_WGP=1 together")
+    d4r(*words, "--bad=D4R_ZLUDA_WGP=1").expect(2, "nothing to bisect")

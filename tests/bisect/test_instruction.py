@@ -1,0 +1,104 @@
+from pathlib import Path
+
+import pytest
+
+from pytest_d4r.bisect import instruction, tracing
+from tests import doubles, samples
+from tests.helpers import d4r, run_pytest
+
+BLEND = "bisect", "instruction", "--capture=capture", "--kernel=blend_kernel", "--json"
+
+
+def blame(old, new, *words):
+    samples.edited_module(old, new)
+    return d4r(*BLEND, "--good=cpu", "--bad=edited.ptx", *words)
+
+
+def test_the_answer_holds_the_line_the_thread_and_the_values(capture):
+    found = blame("mad.lo.u32 i, y, 8, x", "mad.lo.u32 i, y, 7, x").expect(0).report
+    assert (found["line"], found["block"], found["thread"]) == (
+        samples.line_of("mad.lo.u32"),
+        [1, 0, 0],
+        [0, 0, 0],
+    )
+    assert found["operands"] == {"y": "0x00000001", "x": "0x00000000"}
+    assert (found["good"], found["bad"]) == ({"i": "0x00000008"}, {"i": "0x00000007"})
+    run_pytest(f"--d4r-recipe={found['recipe']}", "--d4r-device=cpu").expect(
+        1, "expected 8 (0x00000008), got 7"
+    )
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("add.rn.f32 value, value, t0;", "sub.rn.f32 value, t0, value;"),
+        ("add.rn.f32 value, value, t0;", ""),
+        ("st.global.f32 [at], value;", "st.global.f32 [at], t0;"),
+        ("ld.global.f32 value, [at];", "ld.global.f32 value, [at+256];"),
+        ("mad.wide.u32 at, i, 4, at;", "mad.wide.u32 at, i, 8, at;"),
+    ],
+)
+def test_other_kinds_of_edit(capture, old, new):
+    assert blame(old, new).expect(0).report["line"] == samples.line_of(old)
+
+
+def test_a_small_trace_goes_share_by_share_and_block_by_block(capture, monkeypatch):
+    monkeypatch.setattr(instruction, "PROBES_AT_ONCE", 5)
+    monkeypatch.setattr(tracing, "TRACE_WORDS", 1400)
+    found = blame("mov.b32 bits, value;", "slct.b32.s32 bits, value, 0, i;\n").expect(1).report
+    assert "same bits" in found["answer"][0]
+    found = (
+        blame(
+            "shl.b32 x, x, 2;",
+            "shl.b32 x, x, 2; setp.eq.u32 first, y, 3; @first not.b32 bits, bits;",
+        )
+        .expect(0)
+        .report
+    )
+    assert found["line"] == samples.line_of("shl.b32 x")
+
+
+@pytest.mark.parametrize(
+    ("fault", "line", "evidence"),
+    [
+        ("at, i, 4, at=>at, i, 8, at", "mad.wide.u32", "result"),
+        ("{u, v}=>{v, u}", "tex.2d", "result"),
+        ("st.global.f32 [at], value=>st.global.f32 [at], gain", "st.global.f32", "store"),
+        ("{x, y}], {bits}=>{x, y}], {i}", "sust.b", "surface_store"),
+    ],
+)
+def test_a_driver_is_blamed_for_its_fault_and_not_for_its_addresses(
+    capture, backing, tmp_path, fault, line, evidence
+):
+    library = doubles.build_zluda_like(tmp_path, backing, fault)
+    found = d4r(*BLEND, "--good=cpu", f"--bad={library}").expect(0).report
+    assert (found["line"], found["evidence"]) == (samples.line_of(line), evidence)
+    if line == "tex.2d":
+        run_pytest(f"--d4r-recipe={found['recipe']}", "--d4r-device=cpu").expect(0, "1 identical")
+
+
+def test_a_fault_that_instrumenting_hides_is_said_to_vanish(capture, host_driver, tmp_path):
+    library = doubles.build_zluda_like(tmp_path, host_driver, "gain;\\n  add.rn=>gain;\\n  add.rz")
+    d4r(*BLEND, "--good=cpu", f"--bad={library}").expect(
+        1, "vanishes once the kernel is instrumented"
+    )
+
+
+def test_a_fault_in_a_callee_is_found(capture):
+    callee = ".func (.reg .f32 r) sum(.reg .f32 a, .reg .f32 b) {\n add.rn.f32 r, a, b;\n ret; }\n"
+    module = samples.MODULE.replace(
+        "add.rn.f32 value, value, t0;", "call (value), sum, (value, t0);"
+    ).replace(".visible", callee + ".visible", 1)
+    Path("good.ptx").write_text(module)
+    Path("bad.ptx").write_text(module.replace("add.rn.f32 r", "add.rz.f32 r"))
+    found = d4r(*BLEND, "--good=good.ptx", "--bad=bad.ptx", "--device=cpu").expect(0).report
+    assert found["line"] == samples.line_of("add.rn.f32 r", module)
+
+
+def test_approximations_within_their_bound_can_be_passed_over(capture, backing, tmp_path):
+    """The double's reciprocal rounds upward, which is within the ISA's 1 ULP."""
+    library = doubles.build_zluda_like(tmp_path, backing, "rcp.approx.f32=>rcp.rp.f32")
+    edited = samples.edited_module("mul.rn.f32 value, value, gain;", "rcp.approx.f32 value, value;")
+    words = *BLEND, edited, "--good=cpu", f"--bad={library}"
+    assert d4r(*words).expect(0).report["instruction"].startswith("rcp.approx")
+    d4r(*words, "--pass-approximate").expect(1, "were passed over")

@@ -1,0 +1,227 @@
+"""With real clang and LLVM. Only d4r_emit and the HIP helper are test doubles."""
+
+import hashlib
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from pytest_d4r.build.texture.bitcode import make_linkable
+from pytest_d4r.launch import Module
+from pytest_d4r.zluda.overrides import module_hash
+from tests import doubles, samples
+from tests.helpers import contents, d4r, edit, flip_bit, run_pytest, tool
+
+D4RS = "hiluma_engine_output_depthinv_mvhi_hdr_max_v2_rel"
+RECIPE = """version = 1
+kind = "texture"
+binary = "a.dll"
+helper = "stores.hip"
+hip_root = "hip"
+zluda_root = "zluda"
+output_directory = "out"
+[[kernel]]
+name = "*_kernel"
+"""
+BUILD = "texture", "--recipe=texture.toml"
+
+
+def script(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f'#!/bin/sh\necho {path.name} >> {Path("runs").absolute()}\nexec {text} "$@"\n')
+    path.chmod(0o755)
+
+
+def lay_out_tools(folder="hip/lib/llvm/bin", emitter="zluda/target/release/examples", suffix=""):
+    """Each tool notes that it ran."""
+    llvm = tool("llvm-as-19").resolve().parent
+    for name in ("clang++", "llvm-dis", "llvm-as"):
+        script(Path(folder, name + suffix), llvm / name)
+    script(
+        Path(emitter, f"d4r_emit{suffix}"),
+        f"{sys.executable} {doubles.FOLDER / 'd4r_emit.py'} {llvm}",
+    )
+
+
+@pytest.fixture(autouse=True)
+def project():
+    lay_out_tools()
+    for name in ("stores.hip", "stores.h"):
+        shutil.copy(doubles.FOLDER / name, name)
+    Path("a.dll").write_bytes(samples.library_of([samples.MODULE]))
+    Path("texture.toml").write_text(RECIPE)
+
+
+def info():
+    return json.loads(Path("out/build-info.json").read_text())
+
+
+def tools_run():
+    ran = Path("runs").read_text().split() if Path("runs").exists() else []
+    Path("runs").unlink(missing_ok=True)
+    return ran
+
+
+@pytest.mark.parametrize("target", ["gfx1100", "gfx1201"])
+@pytest.mark.parametrize("mode", ["cu", "wgp"])
+def test_d4rs_recipe_builds_in_a_windows_layout(target, mode, monkeypatch):
+    lay_out_tools("sdk/bin", "windows", ".exe")
+    Path("windows/build-info.json").write_text('\ufeff{"commit": "abc"}', "utf-8")
+    text = samples.denoiser_module().replace("denoise_output", D4RS)
+    Path("a.dll").write_bytes(samples.library_of([text]))
+    monkeypatch.setenv("D4R_ZLUDA_FAST_MATH", "1")
+    places = (
+        "--hip-root=sdk",
+        "--zluda-root=windows",
+        "--helper=stores.hip",
+        "--output-directory=out",
+    )
+    done = d4r(
+        "texture",
+        "a.dll",
+        "--kernel=hiluma*",
+        *places,
+        f"--gpu-arch={target}",
+        f"--shader-mode={mode}",
+    )
+    done.expect(0, "b32=1 b16=1 v4b16=1 p=1 rz=2")
+    code = Path(f"out/{D4RS}.hsaco").read_bytes()
+    assert code[48] == {"gfx1100": 65, "gfx1201": 78}[target]
+    d4r("inspect", f"out/{D4RS}.hsaco").expect(
+        0, f"for {target}", f"{D4RS}: shader mode {mode}, wave size 32"
+    )
+    assert Path("out/d4r-kernels.txt").read_text() == f"{D4RS} {module_hash(Module(text, ''))}\n"
+    wanted = {
+        "architecture": target,
+        "shaderMode": mode,
+        "zludaBuild": {"commit": "abc"},
+        "validation": "unvalidated",
+    }
+    assert info() == info() | wanted | {
+        "objects": {f"{D4RS}.hsaco": hashlib.sha256(code).hexdigest()}
+    }
+    log = Path(f"out/logs/{D4RS}/emit.log").read_text()
+    assert "D4R_ZLUDA_WMMA_F16_REFERENCE=1" in log
+    assert "FAST_MATH" not in log
+
+
+def test_the_module_hash_is_fnv_1a():
+    assert module_hash(Module("foobar", "")) == "85944171f73967e8"  # from the FNV test suite
+
+
+def test_the_bitcode_loses_what_zludas_llvm_cannot_link():
+    text = (
+        "@llvm.used = x\n@__hip_cuid_1 = y\n!llvm.module.flags = z\nattributes #0 = { optnone a "
+        '"target-cpu"="b" "target-features"="c" }\n'
+    )
+    assert make_linkable(text) == "attributes #0 = { a }\n"
+
+
+def test_an_unchanged_build_runs_no_tool_and_an_edited_header_does():
+    d4r(*BUILD).expect(0, "blend_kernel.hsaco", "mix_kernel.hsaco")
+    assert tools_run().count("d4r_emit") == 2
+    d4r(*BUILD).expect(0)
+    assert tools_run() == []
+    edit(Path("stores.h"), "4096", "8192")
+    d4r(*BUILD).expect(0)
+    assert "d4r_emit" in tools_run()
+
+
+@pytest.mark.parametrize(
+    ("spoil", "phrase"),
+    [
+        (
+            lambda env: edit(Path("texture.toml"), '"*_kernel"', '"*_kernel"\nstores = false'),
+            "changes nothing",
+        ),
+        (lambda env: env("DOUBLE_EMIT_TARGET", "gfx1100"), "it is for gfx1100, not gfx1201"),
+        (lambda env: env("DOUBLE_EMIT_MODE", "1"), "ignored the shader mode cu"),
+        (lambda env: Path("hip/lib/llvm/bin/llvm-as").unlink(), "llvm-as is not in"),
+        (lambda env: shutil.rmtree("zluda"), "d4r_emit is not in"),
+        (lambda env: edit(Path("stores.hip"), "= a;", "= nothing;"), "compiling the helper failed"),
+        (lambda env: Path("stores.hip").write_text(""), "undefined symbol: d4r_sust_b32"),
+        (
+            lambda env: shutil.copy("out/blend_kernel.hsaco", "out/other.hsaco"),
+            "its source is unknown",
+        ),
+        (
+            lambda env: edit(Path("texture.toml"), "[[", 'gpu_arch = "gfx1100"\n[['),
+            "is for gfx1201, not gfx1100",
+        ),
+        (
+            lambda env: edit(Path("texture.toml"), "[[", 'shader_mode = "wgp"\n[['),
+            "has the shader mode cu",
+        ),
+        (
+            lambda env: Path("a.dll").write_bytes(Path("a.dll").read_bytes() + b"2"),
+            "from another binary",
+        ),
+    ],
+)
+def test_a_refusal_leaves_the_folder_as_it_was(spoil, phrase, monkeypatch):
+    d4r(*BUILD, "--kernel=blend*").expect(0)
+    spoil(monkeypatch.setenv)
+    before = contents(Path("out"))
+    d4r(*BUILD, "--cache-dir=fresh").expect(1, phrase)
+    assert contents(Path("out")) == before
+
+
+def test_a_kernel_outside_d4rs_recipe_needs_one_of_its_own():
+    words = "--hip-root=hip", "--zluda-root=zluda", "--output-directory=out"
+    d4r("texture", "a.dll", "--kernel=mix_kernel", *words).expect(2, 'name = "mix_kernel"')
+
+
+def test_launches_validate_their_objects_once_built_across_workers(zluda):
+    samples.write_bridge("capture", {1: "blend_kernel", 2: "blend_kernel"})
+    done = run_pytest(
+        "--d4r-capture=capture", f"--d4r-zluda={zluda}", "--d4r-texture=texture.toml", "-n2"
+    )
+    done.expect(0, "blend_kernel.hsaco: validated by 2 launches", "mix_kernel.hsaco: unvalidated")
+    assert tools_run().count("d4r_emit") == 2
+    record = info()["validations"]["blend_kernel.hsaco"]
+    assert (record["verdict"], record["sha256"]) == (
+        "passed",
+        info()["objects"]["blend_kernel.hsaco"],
+    )
+    assert (record["captures"], info()["validation"]) == (
+        [str(Path("capture").absolute())],
+        "1 of 2 validated",
+    )
+    edit(Path("stores.h"), "4096", "8192")
+    d4r(*BUILD).expect(0)
+    assert info()["validations"] == {}
+
+
+def test_one_command_builds_and_validates_and_a_partial_run_does_not(zluda, capture):
+    d4r(*BUILD, "--kernel=blend*").expect(0)
+    words = "--d4r-capture=capture", f"--d4r-zluda={zluda}", "--d4r-native=out"
+    run_pytest(*words, "--d4r-frame=2").expect(0, "1 of its 2 launches did not run")
+    d4r(*BUILD, "--kernel=blend*", "--capture=capture", f"--zluda={zluda}").expect(0)
+    assert info()["validation"] == "validated"
+    flip_bit(samples.dump(capture, 1001, 16), 0)
+    run_pytest(*words).expect(1, "failed in 1 of 2")
+    assert info()["validation"] == "unvalidated"
+
+
+@pytest.mark.parametrize(
+    ("built_for", "spoil", "phrase"),
+    [
+        ("gfx1201", lambda env: env("DOUBLE_MISSES_OVERRIDES", "1"), "did not say that it took"),
+        (
+            "gfx1201",
+            lambda env: edit(Path("capture/modules/sample.ptx"), "ret;", " ret;"),
+            "was not built from",
+        ),
+        ("gfx1100", lambda env: None, "this GPU is gfx1201"),
+    ],
+)
+def test_an_override_that_did_not_run_fails_its_launches(
+    zluda, capture, monkeypatch, built_for, spoil, phrase
+):
+    d4r(*BUILD, "--kernel=blend*", f"--gpu-arch={built_for}").expect(0)
+    spoil(monkeypatch.setenv)
+    assert run_pytest("--d4r-capture=capture", f"--d4r-zluda={zluda}", "--d4r-native=out").expect(
+        1, phrase
+    ).failed == [998, 1001]
