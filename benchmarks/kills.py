@@ -33,7 +33,8 @@ images.image = {{ width = 8, height = 4, channels = 1, format = "f32" }}
 kernel = "mix_kernel"
 grid = 4
 block = 8
-args = [{{ struct = ["data", {{ texture = "image" }}, {{ surface = "image" }}, "data", {{ f32 = 2 }}] }}]
+args = [{{ struct = ["data", {{ texture = "image" }},
+    {{ surface = "image" }}, "data", {{ f32 = 2 }}] }}]
 """
 
 
@@ -57,7 +58,7 @@ def _files(folder):
 
 
 def kill_often(folder, count):
-    """Each kill comes as soon as a random number of files has appeared, so it falls among writes."""
+    """Each kill comes once a random number of files has appeared, so it falls among writes."""
     zluda = doubles.build_zluda_like(folder, doubles.build_host_driver(folder))
     samples.write_bridge(folder / "capture", dict.fromkeys(range(1, 13), "blend_kernel"))
     edited = samples.KERNEL.replace("NAME", "blend_kernel").replace("mul.rn", "mul.rz")

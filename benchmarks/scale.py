@@ -15,7 +15,10 @@ from tests import samples
 _WATCHER = """
 import atexit, sys
 opened = []
-sys.addaudithook(lambda event, what: event == "open" and str(what[0]).endswith(".bin") and opened.append(what[0]))
+def watch(event, what):
+    if event == "open" and str(what[0]).endswith(".bin"):
+        opened.append(what[0])
+sys.addaudithook(watch)
 atexit.register(lambda: print("data files opened:", len(opened)))
 """
 

@@ -12,8 +12,8 @@ HEAD = ".version 8.4\n.target sm_89\n.address_size 64\n"
 KERNEL = """
 .visible .entry NAME(.param .align 8 .b8 p[40])
 {
-  .reg .b32 x, y, i, bits; .reg .f32 u, v, gain, t<4>; .reg .b64 at, texture, surface, small; .reg .pred first;
-  .reg .f32 value;
+  .reg .b32 x, y, i, bits; .reg .f32 u, v, gain, value, t<4>;
+  .reg .b64 at, texture, surface, small; .reg .pred first;
   mov.u32 x, %tid.x;
   mov.u32 y, %ctaid.x;
   mad.lo.u32 i, y, 8, x;

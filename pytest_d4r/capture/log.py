@@ -1,5 +1,6 @@
 """`run.log`, the only place that holds sampler state."""
 
+import heapq
 import json
 import re
 from collections.abc import Iterator, Mapping
@@ -19,10 +20,15 @@ _CHUNK = 4 << 20
 _LONGEST_LINE = 1024
 _WORTH_CACHING = 32 << 20
 _CACHE_VERSION = "1"
-_LINE = re.compile(
-    rb"launch\[(\d{1,18})\] "
-    rb"|cuTexObjectCreate ([^\r\n]{0,400}? result=0 object=0x([0-9a-fA-F]{1,16}))"
-    rb"|d4rRegisterLinearTexture object=0x([0-9a-fA-F]{1,16}) ([^\r\n]{0,200})"
+# Three patterns, because one that starts with plain text is searched for many times faster.
+_LAUNCH = re.compile(rb"launch\[(\d{1,18})\] ")
+_CREATED = re.compile(
+    rb"cuTexObjectCreate (?P<fields>[^\r\n]{0,400}? "
+    rb"result=0 object=0x(?P<handle>[0-9a-fA-F]{1,16}))"
+)
+_LINEAR = re.compile(
+    rb"d4rRegisterLinearTexture object=0x(?P<handle>[0-9a-fA-F]{1,16}) "
+    rb"(?P<fields>[^\r\n]{0,200})"
 )
 _FIELD = re.compile(r"(\w+)=(\S+)")
 
@@ -50,13 +56,14 @@ def scan(stream: BinaryIO, wanted: Mapping[int, list[int]]) -> Handles:
     lines: dict[int, bytes] = {}
     found: Handles = {}
     for chunk in _whole_lines(stream):
-        for launch, created, handle, linear_handle, linear in _LINE.findall(chunk):
-            if launch:
-                if (sequence := int(launch)) in wanted and sequence not in found:
+        matches = (pattern.finditer(chunk) for pattern in (_LAUNCH, _CREATED, _LINEAR))
+        for match in heapq.merge(*matches, key=re.Match.start):
+            if match.re is _LAUNCH:
+                if (sequence := int(match[1])) in wanted and sequence not in found:
                     found[sequence] = {h: _fields(lines[h]) for h in wanted[sequence] if h in lines}
-            elif (number := int(handle or linear_handle, 16)) in tracked:
-                earlier = lines.get(number, b"").partition(b" size=")[0]
-                lines[number] = created or earlier + b" size=" + linear
+            elif (number := int(match["handle"], 16)) in tracked:
+                earlier = lines.get(number, b"").partition(b" size=")[0] + b" size="
+                lines[number] = earlier * (match.re is _LINEAR) + match["fields"]
         if len(found) == len(wanted):
             break
     return found

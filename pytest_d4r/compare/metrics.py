@@ -90,14 +90,15 @@ def measure(
 
     def count_pairs(share: slice) -> Array:
         # 8-bit types have so few pairs that counting them beats any arithmetic on them.
-        histogram = np.zeros(1 << 16, np.int64)
+        histogram, indices = np.zeros(1 << 16, np.int64), np.empty(4 * _PIECE, np.intp)
         for want, got, counted in pieces(share):
             pairs = want.astype(np.uint16) << 8
             pairs |= got
             if counted is not None:
                 pairs *= counted
                 histogram[0] -= counted.size - np.count_nonzero(counted)
-            histogram += np.bincount(pairs.astype(np.intp), minlength=1 << 16)
+            indices[: pairs.size] = pairs  # bincount would make a fresh copy, holding the GIL
+            histogram += np.bincount(indices[: pairs.size], minlength=1 << 16)
         return histogram
 
     def tally(share: slice) -> list[Errors]:

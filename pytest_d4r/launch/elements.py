@@ -31,7 +31,8 @@ class Element:
             return np.dtype(f"{self.kind}{self.size}")
         import ml_dtypes  # it can take longer to import than all else together
 
-        return np.dtype(getattr(ml_dtypes, _FROM_ML_DTYPES[self.name]))
+        dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, _FROM_ML_DTYPES[self.name]))
+        return dtype
 
     @property
     def bits(self) -> np.dtype[Any]:

@@ -18,9 +18,8 @@ N = np.arange(160)
 ODD = "and.b32 r1, r0, 1; setp.eq.u32 p0, r1, 1;"
 DEPTH = """.func (.reg .b32 d) depth(.reg .b32 n) { .local .b32 own[64]; .reg .pred z; .reg .b32 m;
   st.local.b32 [own+252], n; mov.b32 d, 0; setp.eq.u32 z, n, 0; @z ret;
-  sub.u32 m, n, 1; call (d), depth, (m); ld.local.b32 m, [own+252]; add.u32 d, d, m; ret; }""".replace(
-    "\n", " "
-)
+  sub.u32 m, n, 1; call (d), depth, (m);
+  ld.local.b32 m, [own+252]; add.u32 d, d, m; ret; }""".replace("\n", " ")
 PROGRAMS = {
     "a rare path placed last still rejoins": (
         f"{ODD} mov.b32 r2, 1; @p0 bra rare; join: vote.sync.ballot.b32 r8, p0, -1; add.u32 r8, "
@@ -38,9 +37,11 @@ PROGRAMS = {
         9 * (N < 64),
     ),
     "a lock lets each thread through": (
-        """.shared .b32 lock, count; setp.eq.u32 p0, r0, 0; @p0 st.shared.u32 [lock], 0; @p0 st.shared.u32 [count], 0; bar.sync 0;
+        """.shared .b32 lock, count; setp.eq.u32 p0, r0, 0; @p0 st.shared.u32 [lock], 0;
+        @p0 st.shared.u32 [count], 0; bar.sync 0;
         wait: atom.shared.cas.b32 r1, [lock], 0, 1; setp.ne.u32 p0, r1, 0; @p0 bra wait;
-        ld.volatile.shared.u32 r2, [count]; add.u32 r2, r2, r0; st.volatile.shared.u32 [count], r2; membar.cta;
+        ld.volatile.shared.u32 r2, [count]; add.u32 r2, r2, r0;
+        st.volatile.shared.u32 [count], r2; membar.cta;
         atom.shared.exch.b32 r1, [lock], 0; bar.sync 0; ld.shared.u32 r8, [count];""",
         N * 0 + N.sum(),
     ),
@@ -77,7 +78,8 @@ def test_deep_recursion_makes_batches_smaller(monkeypatch):
     [
         (
             "ld.global.u32 r8, [at+4];",
-            r"block \(1, 0, 0\), thread \(63, 0, 0\): a load of 4 bytes at 0x\w+200 is out of bounds",
+            r"block \(1, 0, 0\), thread \(63, 0, 0\): "
+            r"a load of 4 bytes at 0x\w+200 is out of bounds",
         ),
         ("st.global.u32 [at+-4], r0;", r"thread \(0, 0, 0\).*byte -4 of allocation 0"),
         ("ld.global.u32 r8, [base+2];", "misaligned"),

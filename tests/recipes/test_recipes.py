@@ -13,7 +13,8 @@ from tests.helpers import contents, d4r, edit, flip_bit, run_pytest
 
 PTX = f"""{samples.HEAD}.visible .entry step(.param .u64 data, .param .s32 by) {{
   .reg .b32 i, v, n; .reg .b64 at; mov.u32 i, %tid.x; ld.param.u64 at, [data]; ld.param.s32 n, [by];
-  mad.wide.u32 at, i, 4, at; ld.global.s32 v, [at]; add.s32 v, v, n; st.global.s32 [at], v; ret; }}"""
+  mad.wide.u32 at, i, 4, at; ld.global.s32 v, [at]; add.s32 v, v, n;
+  st.global.s32 [at], v; ret; }}"""
 RECIPE = """version = 1
 source = "step.ptx"
 frames = 2

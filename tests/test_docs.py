@@ -1,0 +1,105 @@
+"""The docs' examples run, and show what they say.
+
+A block whose info string names a file is written to that file. A `console` block is run. An `sh`
+block needs a network or hardware, so only its options are checked.
+"""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+
+from pytest_d4r.plugin import fixtures
+from pytest_d4r.settings import OPTIONS
+from tests import doubles, samples
+from tests.helpers import D4R, DENOISER, PYTEST, ROOT, d4r, run
+
+PAGES = {
+    path: path.read_text() for path in [*ROOT.glob("*.md"), *sorted((ROOT / "docs").glob("*.md"))]
+}
+BLOCK = re.compile(r"^```(\w+) ?(\S*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+
+
+def lay_out_what_the_examples_name(zluda, host_driver):
+    """Both ZLUDA builds are test doubles."""
+    samples.write_bridge("my-capture")
+    samples.edited_module("mul.rn.f32", "mul.rz.f32", "rounded.ptx")
+    Path("edited.ptx").write_text(
+        samples.denoiser_module().replace("sub.rn.f16x2", "sub.rn.sat.f16x2", 1)
+    )
+    Path("nvngx_dlssd.dll").write_bytes(samples.library_of([samples.MODULE]))
+    Path("captures").symlink_to(DENOISER.parent)
+    Path("zluda-old").symlink_to(zluda.parent)
+    doubles.build_zluda_like(
+        Path("zluda-new"), host_driver, "mul.rn=>mul.rz if D4R_ZLUDA_FAST_MATH"
+    )
+    shutil.copytree(ROOT / "suites" / "envelopes", "d4r-envelopes")
+
+
+@pytest.mark.parametrize(
+    "page",
+    [page for page, text in PAGES.items() if "```console" in text],
+    ids=lambda page: page.name,
+)
+def test_examples(page, zluda, host_driver):
+    lay_out_what_the_examples_name(zluda, host_driver)
+    for language, name, text in BLOCK.findall(PAGES[page]):
+        if name:
+            Path(name).write_text(text)
+        for example in (
+            re.split(r"^\$ ", text, flags=re.MULTILINE)[1:] if language == "console" else ()
+        ):
+            command, *shown = example.splitlines()
+            program, *words = shlex.split(command, comments=True)
+            done = d4r(*words) if program == "d4r" else run(*PYTEST, *words)
+            done.expect(int(command.endswith("# exits 1")), *shown)
+
+
+def test_every_option_in_the_docs_exists():
+    text = "".join(PAGES.values()).replace("\\\n", "")
+    assert set(re.findall(r"--d4r-([a-z-]+)", text)) == {
+        option.dashed for option in OPTIONS.values()
+    }
+    lines = [
+        line
+        for language, _, block in BLOCK.findall(text)
+        if language == "sh"
+        for line in block.splitlines()
+    ]
+    used = {}
+    for words in (shlex.split(line, comments=True) for line in lines if line.startswith("d4r ")):
+        command = tuple(words[1 : 3 if words[1] in ("zluda", "bisect") else 2])
+        used.setdefault(command, set()).update(word for word in words if word.startswith("--"))
+    for command, options in used.items():
+        assert options <= set(re.findall(r"--[\w-]+", run(*D4R, *command, "--help").expect(0).text))
+
+
+def test_the_reference_lists_every_option_and_fixture():
+    names = [
+        *(f"--d4r-{option.dashed}" for option in OPTIONS.values()),
+        *(n for n in vars(fixtures) if n.startswith("d4r_")),
+    ]
+    assert [
+        name for name in names if f"| `{name}" not in PAGES[ROOT / "docs" / "reference.md"]
+    ] == []
+
+
+def test_links_lead_somewhere():
+    for page, text in PAGES.items():
+        for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", text):
+            path = (page.parent / target).resolve() if target else page
+            assert path.exists(), (page, target)
+            headings = re.findall(r"^#+ (.*)", PAGES.get(path, ""), re.MULTILINE)
+            assert anchor in [
+                "",
+                *(re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings),
+            ], (page, anchor)
+
+
+def test_ci_runs_the_readmes_test_command():
+    command = [
+        block for language, _, block in BLOCK.findall(PAGES[ROOT / "README.md"]) if language == "sh"
+    ][1]
+    assert command in (ROOT / ".ci" / "run").read_text()
