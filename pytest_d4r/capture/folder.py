@@ -96,6 +96,17 @@ class Capture:
     def args(self, entry: Entry, manifest: Manifest) -> bytes:
         return self.sized_blob(f"{entry.folder}/args.bin", manifest.args_bytes).array.tobytes()
 
+    def arena(self, entry: Entry) -> Blob | None:
+        """The largest input. None if anything is amiss, which the launch's own item reports."""
+        with suppress(InputError, ValueError):
+            sizes = {
+                index: size for index, (_, size) in self.manifest(entry.folder).allocations.items()
+            }
+            if isinstance(self.store, FolderStore):
+                index = max(sizes, key=sizes.__getitem__)
+                return Blob(sizes[index], self.root / entry.folder / f"alloc-{index}.bin")
+        return None
+
     @cached_property
     def texture_handles(self) -> Handles:
         log = self.store.blob("run/run.log", limit=2**63)

@@ -13,8 +13,8 @@ from pytest_d4r.support.threads import map_slices
 
 GRANULE = 1024  # elements to each flag of `Metrics.granules`
 ULP_BUCKETS = 65  # bucket n counts distances of n binary digits
-_PIECE = 1 << 17  # elements whose temporaries stay in cache
-_SHARE = 4 * _PIECE  # for one thread
+_PIECE = 1 << 18  # elements whose temporaries stay in cache
+_SHARE = 2 * _PIECE  # for one thread
 _WORTH_A_HISTOGRAM = 1 << 17
 
 
@@ -73,7 +73,7 @@ def measure(
 
     def pieces(share: slice) -> Iterator[tuple[Array, Array, Array | None]]:
         """Expected, actual, and which of them count if not all do."""
-        step = _PIECE * (4 if use_histogram else 1)
+        step = _SHARE if use_histogram else _PIECE
         for start in range(share.start, share.stop, step):
             piece = slice(start, min(start + step, share.stop))
             want, got = expected[piece], actual[piece]
@@ -90,7 +90,7 @@ def measure(
 
     def count_pairs(share: slice) -> Array:
         # 8-bit types have so few pairs that counting them beats any arithmetic on them.
-        histogram, indices = np.zeros(1 << 16, np.int64), np.empty(4 * _PIECE, np.intp)
+        histogram, indices = np.zeros(1 << 16, np.int64), np.empty(_SHARE, np.intp)
         for want, got, counted in pieces(share):
             pairs = want.astype(np.uint16) << 8
             pairs |= got

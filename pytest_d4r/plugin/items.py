@@ -33,12 +33,16 @@ class ItemHooks:
 
     # Outside pytest-timeout's wrapper, so that compiling is not held to the item's limit.
     @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
+    def pytest_runtest_protocol(
+        self, item: pytest.Item, nextitem: pytest.Item | None
+    ) -> Generator[None, object, object]:
         if not case_of(item) or self._run.only_collects:
             return (yield)
         from pytest_d4r.plugin.item_state import STATE
 
         state = self._state = item.stash[STATE] = self._prepare(item)
+        if following := nextitem and case_of(nextitem):
+            state.trial.device.expect(following.arena)
         try:
             return (yield)
         finally:

@@ -48,6 +48,7 @@ class Case:
     module: Callable[[Device], Module]
     load: Callable[[Device], Launch]
     folder: str = ""  # the launch's own folder name
+    arena: Callable[[], Blob | None] = lambda: None  # its file, for reading ahead
 
     @property
     def id(self) -> str:
@@ -126,6 +127,7 @@ class Inputs:
                 partial(_for_any_device, self.module, capture, entry),
                 partial(_for_any_device, self.load, capture, entry),
                 entry.folder.rpartition("/")[2],
+                partial(capture.arena, entry),
             )
 
 

@@ -2,13 +2,14 @@
 
 import re
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from pytest_d4r.devices.driver.device import DriverDevice, DriverSetup
 from pytest_d4r.devices.protocol import Device, DeviceInfo, LoadedModule
 from pytest_d4r.errors import DeviceError, InputError, UsageError
-from pytest_d4r.launch import Launch, Module, Outputs
+from pytest_d4r.launch import Blob, Launch, Module, Outputs
 from pytest_d4r.settings import Settings
 from pytest_d4r.support.digests import digest
 from pytest_d4r.zluda import discovery
@@ -83,6 +84,11 @@ class OpenDevice:
         self.load(launch.module, launch.kernel)
         limit = min(timeout or self.timeout, self.timeout)
         return self.backend.run(launch, surface_fill=surface_fill, timeout=limit)
+
+    def expect(self, upcoming: Callable[[], Blob | None]) -> None:
+        """A hint of the largest input of the launch after the next one."""
+        if isinstance(self.backend, DriverDevice):
+            self.backend.upcoming = upcoming()
 
     def close(self) -> None:
         self.backend.close()

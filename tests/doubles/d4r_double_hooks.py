@@ -85,6 +85,7 @@ def _compile(image, fault):
     if b"// double: drop" in image:
         image = re.sub(rb"\.entry\s+\w+", b".entry dropped", image, count=1)
         image = re.sub(rb"//.*", b"", image)
+    image = re.sub(rb"\.target sm_1\d\d\w*", b".target sm_90", image)  # ZLUDA takes any target
     # Switches named after the edit must all be set for it to apply.
     edit, *needs = (fault or os.environb.get(b"DOUBLE_FAULT", b"")).split(b" if ")
     if edit and all(os.environb.get(name) == b"1" for name in needs):

@@ -13,7 +13,7 @@ from pytest_d4r.devices.driver.gpu import Gpu
 from pytest_d4r.devices.driver.shared import Ran, output_layout
 from pytest_d4r.devices.driver.transfers import Transfers
 from pytest_d4r.errors import DeviceError
-from pytest_d4r.launch import FORMATS, Array, ImageShape, Launch, Sampler
+from pytest_d4r.launch import FORMATS, Array, Blob, ImageShape, Launch, Sampler
 from pytest_d4r.launch.model import READ_AS_INTEGER
 from pytest_d4r.ptx.syntax import align_up
 from pytest_d4r.support.threads import in_background
@@ -70,6 +70,9 @@ class Context:
                 *self._download(np.frombuffer(slot, np.uint8), launch, addresses, arrays),
             )
 
+    def read_ahead(self, blob: Blob) -> None:
+        self._transfers.read_ahead(blob)
+
     def _download(
         self, output: Array, launch: Launch, addresses: dict[int, int], arrays: dict[int, int]
     ) -> tuple[dict[int, bool], dict[int, bool]]:
@@ -105,12 +108,14 @@ class Context:
         for guard in guards:
             self._driver.call("cuMemsetD8_v2", self._slab + guard.start, _GUARD_PATTERN, len(guard))
         addresses = {index: self._slab + start for index, start in starts.items()}
-        for allocation in launch.allocations:
+        # The largest first, as it may have been read ahead.
+        for allocation in sorted(launch.allocations, key=lambda each: -each.size):
             self._transfers.upload(addresses[allocation.index], allocation.before)
             if pad := launch.padded_size(allocation) - allocation.size:
                 self._driver.call(
                     "cuMemsetD8_v2", addresses[allocation.index] + allocation.size, 0, pad
                 )
+        self._transfers.forget_read_ahead()
         return addresses, guards
 
     def _check_guards(self, launch: Launch, addresses: dict[int, int], guards: list[range]) -> None:

@@ -11,7 +11,7 @@ from pytest_d4r.devices.driver.process import WorkerProcess
 from pytest_d4r.devices.driver.shared import Ran, SharedPool, output_layout
 from pytest_d4r.devices.protocol import DeviceInfo, LoadedModule, parameter_layout
 from pytest_d4r.errors import DeviceError
-from pytest_d4r.launch import Launch, Module, Outputs
+from pytest_d4r.launch import Blob, Launch, Module, Outputs
 from pytest_d4r.ptx.parser import parse
 from pytest_d4r.support.digests import file_digest
 
@@ -41,6 +41,7 @@ class DroppedKernels(DeviceError):
 class DriverDevice:
     def __init__(self, setup: DriverSetup) -> None:
         self.setup = setup
+        self.upcoming: Blob | None = None  # a file to read ahead once the next launch is done
         self._pool = SharedPool()
         self._worker: WorkerProcess | None = None
         self._identity = ("", "", 0)
@@ -131,7 +132,8 @@ class DriverDevice:
         allocations, surfaces, size = output_layout(launch)
         offset, memory = self._pool.take(size)
         place = self._pool.path or self._pool.descriptor, (offset, memory.size)
-        request = key, replace(launch, module=_NO_MODULE), layout, surface_fill
+        upcoming, self.upcoming = self.upcoming, None
+        request = upcoming, key, replace(launch, module=_NO_MODULE), layout, surface_fill
         try:
             ran: Ran = self.worker.ask("the launch", "run", *place, *request, timeout=timeout)
         except DeviceError:

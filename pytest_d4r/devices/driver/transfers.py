@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Iterator
+from contextlib import suppress
 from ctypes import byref, c_void_p
 
 import numpy as np
@@ -24,10 +25,24 @@ class Transfers:
         self._address = driver.create("cuMemHostAlloc", c_void_p, _STAGING_BYTES, 0)
         pinned = (ctypes.c_ubyte * _STAGING_BYTES).from_address(self._address)
         self._staging = np.frombuffer(memoryview(pinned), np.uint8)
+        self._ahead: object = None  # which file the buffer holds
+
+    def read_ahead(self, blob: Blob) -> None:
+        """Saves time if this file is the very next thing to be uploaded."""
+        with suppress(OSError, DeviceError):
+            if blob.size <= _STAGING_BYTES and (identity := _identity(blob)):
+                self._stage(blob, 0, blob.size)
+                self._ahead = identity
+
+    def forget_read_ahead(self) -> None:
+        self._ahead = None
 
     def upload(self, target: int, blob: Blob) -> None:
+        is_staged = self._ahead is not None and self._ahead == _identity(blob)
+        self.forget_read_ahead()
         for start, size in _pieces(blob.size, _STAGING_BYTES):
-            self._stage(blob, start, size)
+            if not is_staged:
+                self._stage(blob, start, size)
             self._driver.call("cuMemcpyHtoD_v2", target + start, self._address, size)
 
     def download(self, target: Array, source: int, expected: Blob | None = None) -> bool:
@@ -95,6 +110,10 @@ class Transfers:
         map_slices(
             lambda piece: np.copyto(target[piece], self._staging[piece]), target.size, _THREAD_STEP
         )
+
+
+def _identity(blob: Blob) -> object:
+    return blob.path and (blob.path, blob.size, blob.path.stat().st_mtime_ns)
 
 
 def _pieces(length: int, step: int) -> Iterator[tuple[int, int]]:

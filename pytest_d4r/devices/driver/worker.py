@@ -19,6 +19,7 @@ from pytest_d4r.errors import D4rError, DeviceError
 if TYPE_CHECKING:
     from pytest_d4r.devices.driver.context import Context
     from pytest_d4r.devices.driver.shared import Ran
+    from pytest_d4r.launch import Blob
 
 _CONTEXT_MODULE = "pytest_d4r.devices.driver.context"
 
@@ -29,6 +30,7 @@ class Server:
     def __init__(self) -> None:
         self._slots: dict[int, mmap.mmap] = {}
         self._kept: list[object] = []
+        self._upcoming: Blob | None = None
 
     def open(
         self, libraries: list[str], folders: list[str], ordinal: int, spread: bool
@@ -51,12 +53,20 @@ class Server:
         stem = name.partition(".")[0] + "."
         return next((line[line.index("/") :] for line in lines if f"/{stem}" in line), "")
 
-    def run(self, pool: int | str, slot: tuple[int, int], *request: Any) -> "Ran":
+    def run(
+        self, pool: int | str, slot: tuple[int, int], upcoming: "Blob | None", *request: Any
+    ) -> "Ran":
+        self._upcoming = upcoming
         offset, size = slot
         if offset not in self._slots:
             descriptor = pool if isinstance(pool, int) else os.open(pool, os.O_RDWR)
             self._slots[offset] = mmap.mmap(descriptor, size, offset=offset)
         return self._context.run(self._slots[offset], *request)
+
+    def use_idle_time(self) -> None:
+        if upcoming := self._upcoming:
+            self._upcoming = None
+            self._context.read_ahead(upcoming)
 
 
 def _load(name: str) -> ctypes.CDLL:
@@ -96,6 +106,7 @@ def main() -> None:
             reply = False, str(error)
         pickle.dump(reply, replies)
         replies.flush()
+        server.use_idle_time()
         del arguments  # its files are unmapped now, while the client is busy
 
 
