@@ -173,10 +173,7 @@ class Run:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self) -> None:
-        settings = self.settings
-        if self.is_worker and self.is_standalone and not (settings.install or settings.texture):
-            self.preparation.open_early()
-        elif not self._leaves_opening_to_workers:
+        if not self._leaves_opening_to_workers:
             self._check_and_open(opens=not self.only_collects)
 
     @pytest.hookimpl(tryfirst=True)

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
-from threading import Thread
 from typing import TYPE_CHECKING, Any
 
 from pytest_d4r.binaries.modules import compiled_modules, module_files, read_binary
@@ -28,7 +27,6 @@ class Preparation:
 
     def __init__(self, rig: Rig, run_id: str) -> None:
         self._rig, self._run_id = rig, run_id
-        self._opening: Thread | None = None
         self._notes: dict[str, dict[str, Any]] = {}
         self._outcomes: dict[OpenDevice, list[ModuleOutcome]] = {}
 
@@ -79,22 +77,7 @@ class Preparation:
 
         return Path(self._once("textures", built))
 
-    def open_early(self) -> None:
-        """Starts the first device while the caller goes on. `device` reports what fails."""
-
-        def attempt() -> None:
-            with suppress(D4rError):
-                self._open(None)
-
-        self._opening = Thread(target=attempt, daemon=True)
-        self._opening.start()
-
     def device(self, switches: Switches | None) -> OpenDevice:
-        if self._opening:
-            self._opening.join()
-        return self._open(switches)
-
-    def _open(self, switches: Switches | None) -> OpenDevice:
         self._install_if_asked()
         switches = switches or self._rig.switch_sets[0]
         if self._rig.settings.native or self._rig.settings.texture:

@@ -22,6 +22,14 @@ DTYPES: dict[str, np.dtype[Any]] = {
 SIGNED, UNSIGNED, WORDS = (tuple(f"{kind}{bits}" for bits in (16, 32, 64)) for kind in "sub")
 INTEGERS = SIGNED + UNSIGNED
 MODES = ("rn", "rz", "rm", "rp")
+REDUCTIONS: dict[str, np.ufunc] = {
+    "add": np.add,
+    "min": np.minimum,
+    "max": np.maximum,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+}
 Function = Callable[..., Any]
 
 

@@ -11,6 +11,7 @@ from pytest_d4r.devices.cpu.numerics.formats import FORMATS
 from pytest_d4r.devices.cpu.rules import (
     DTYPES,
     INTEGERS,
+    REDUCTIONS,
     WORDS,
     Decoder,
     Function,
@@ -23,12 +24,7 @@ from pytest_d4r.devices.cpu.rules import (
 from pytest_d4r.launch import Array
 
 _OPERATIONS: dict[str, Function] = {
-    "add": np.add,
-    "min": np.minimum,
-    "max": np.maximum,
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-    "xor": np.bitwise_xor,
+    **REDUCTIONS,
     "exch": lambda old, new: new,
     "cas": lambda old, expected, new: select(old == expected, new, old),
     "inc": lambda old, top: (old + 1) * (old < top),

@@ -3,18 +3,10 @@
 import numpy as np
 
 from pytest_d4r.devices.cpu.lanes import WARP, Lanes
-from pytest_d4r.devices.cpu.rules import Decoder, Function, Kind, Opcode, Rule, select
+from pytest_d4r.devices.cpu.rules import REDUCTIONS, Decoder, Function, Kind, Opcode, Rule, select
 from pytest_d4r.launch import Array
 
 _LANES = np.arange(WARP, dtype=np.uint32)
-_REDUCTIONS: dict[str, np.ufunc] = {
-    "add": np.add,
-    "min": np.minimum,
-    "max": np.maximum,
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-    "xor": np.bitwise_xor,
-}
 
 
 def _with_members(op: Opcode, result: str, operands: str, function: Function) -> Rule:
@@ -85,7 +77,7 @@ def _match(op: Opcode) -> Rule:
 
 
 def _reduce(op: Opcode) -> Rule:
-    combine, name = _REDUCTIONS[op.choose(_REDUCTIONS)], op.choose(("s32", "u32", "b32"))
+    combine, name = REDUCTIONS[op.choose(REDUCTIONS)], op.choose(("s32", "u32", "b32"))
 
     def run(lanes: Lanes, a: Array, members: Array) -> Array:
         counts = (lanes.present & members)[:, None] >> _LANES & 1 == 1
