@@ -1,6 +1,7 @@
 """A candidate against a baseline, known failures, repeats and the reports."""
 
 import json
+import os
 import signal
 import subprocess
 from pathlib import Path
@@ -73,7 +74,8 @@ def test_reports_are_whole_under_n(capture):
     assert "d4r failed: 1 regressed, 3 identical" in Path("out.md").read_text()
 
 
-def test_reports_are_whole_after_ctrl_c(capture, zluda):
+@pytest.mark.parametrize("workers", ["-n0", "-n1"])
+def test_reports_are_whole_after_ctrl_c(capture, zluda, workers):
     Path("one.ptx").write_text(
         samples.HEAD + samples.KERNEL.replace("NAME", "mix_kernel") + "// slow\n" * 2000
     )
@@ -86,10 +88,10 @@ def test_reports_are_whole_after_ctrl_c(capture, zluda):
         "-v",
     ]
     with subprocess.Popen(
-        [*PYTEST, *words], stdout=subprocess.PIPE, text=True, preexec_fn=hear_interrupts
+        [*PYTEST, *words, workers], stdout=subprocess.PIPE, text=True, preexec_fn=hear_interrupts
     ) as process:
         next(line for line in process.stdout if "PASSED" in line)
-        process.send_signal(signal.SIGINT)
+        os.killpg(process.pid, signal.SIGINT)
         process.communicate(timeout=60)
     report = json.loads(Path("out.json").read_text())
     assert (process.returncode, report["complete"], len(report["results"])) == (2, False, 1)
@@ -98,5 +100,6 @@ def test_reports_are_whole_after_ctrl_c(capture, zluda):
 
 
 def hear_interrupts():
-    """A background job inherits SIGINT as ignored."""
+    """As in a terminal of its own. A background job inherits SIGINT as ignored."""
+    os.setsid()
     signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -25,21 +25,31 @@ def test_n_auto_allows_for_gpu_memory(capture, zluda, monkeypatch):
 
 
 def test_workers_that_share_no_folder_send_snapshots_and_reports_back(tmp_path):
-    """The path of the envelopes leads each process into a working folder of its own."""
-    samples.write_bridge(tmp_path / "capture")
+    """Paths under /proc/self/cwd lead each process to its own folder, as on its own machine."""
     machines = [tmp_path / name for name in ("first", "second")]
-    places = [f"--tx=popen//chdir={each}//env:D4R_CACHE_DIR={each / 'cache'}" for each in machines]
-    words = (
-        "--d4r-capture=capture",
+    for folder in (tmp_path, *machines):
+        samples.write_bridge(folder / "capture")
+        samples.edited_module("mul.rn.f32", "mul.rz.f32", folder / "edited.ptx")
+    own = {
+        "capture": "capture",
+        "ptx": "edited.ptx",
+        "snapshots": "envelopes",
+        "cache-dir": "cache",
+        "html": "out.html",
+    }
+    words = [f"--d4r-{option}=/proc/self/cwd/{name}" for option, name in own.items()]
+    words += [
         "--d4r-device=cpu",
         "--dist=load",
-        "--d4r-snapshots=/proc/self/cwd/envelopes",
-    )
-    changed = samples.edited_module("mul.rn.f32", "mul.rz.f32")
-    run_pytest(*words, *places, changed, "--snapshot-update", "--d4r-html=out.html").expect(
-        0, "2 workers"
-    )
+        *(f"--tx=popen//chdir={each}" for each in machines),
+    ]
+    run_pytest(*words, "--snapshot-update").expect(0, "2 workers")
     assert len(list(Path("envelopes").glob("cpu/*"))) == 2
-    assert not [file for each in machines for file in each.rglob("*.envelope")]
+    assert not [
+        file
+        for each in machines
+        for file in each.rglob("*")
+        if file.suffix in (".envelope", ".html")
+    ]
     assert 'id="pictures-0"' in Path("out.html").read_text()
-    run_pytest(*words, *places, changed).expect(0, "2 within, 2 identical")
+    run_pytest(*words).expect(0, "2 within, 2 identical")
