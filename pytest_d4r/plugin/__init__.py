@@ -58,6 +58,7 @@ def pytest_xdist_auto_num_workers(config: pytest.Config) -> int | None:
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if not FIXTURE_NAMES.isdisjoint(metafunc.fixturenames):
+        from pytest_d4r.plugin.collection import parametrize
         from pytest_d4r.plugin.run import activate
 
-        activate(metafunc.config).parametrize(metafunc)
+        parametrize(activate(metafunc.config), metafunc)

@@ -1,10 +1,9 @@
-"""A pytest run that uses us: its rig, and the hooks around collection and each item."""
+"""A pytest run that uses us: its settings, its rig, and how both reach the workers."""
 
 import sys
 import threading
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from fnmatch import fnmatchcase
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -26,18 +25,24 @@ if TYPE_CHECKING:
     from pytest_d4r.zluda.switches import Switches
 
 _RUN = pytest.StashKey["Run"]()
-_BUILT_IN_ID = "d4r"
+
 _ONE_LINE_AT_A_TIME = threading.Lock()
 
 
 def activate(config: pytest.Config) -> "Run":
     if _RUN not in config.stash:
+        from pytest_d4r.plugin.collection import Collection
         from pytest_d4r.plugin.items import ItemHooks
         from pytest_d4r.plugin.summary import Summary
 
         with usage_errors():
             run = config.stash[_RUN] = Run(config)
-        for plugin in (run, ItemHooks(run), *([] if run.is_worker else [Summary(run)])):
+        for plugin in (
+            run,
+            Collection(run),
+            ItemHooks(run),
+            *([] if run.is_worker else [Summary(run)]),
+        ):
             config.pluginmanager.register(plugin)
         config.add_cleanup(progress.redirect(partial(_show_progress, config)))
     return config.stash[_RUN]
@@ -73,6 +78,12 @@ class Run:
             options.names_sources(config) and config.args_source != pytest.Config.ArgsSource.ARGS
         )
         self.is_standalone = self.sent.get("standalone", self.is_standalone)
+        # With launches in the ini file and no place named for tests, there may be no test for them.
+        self.may_need_built_in: bool = self.sent.get(
+            "built_in",
+            options.is_configured(config)
+            and config.args_source == pytest.Config.ArgsSource.INVOCATION_DIR,
+        )
         self._needed: list[pytest.Item] = []
         if self.is_standalone:
             config.args = []
@@ -143,34 +154,6 @@ class Run:
             pytest.fail("d4r_launch must be a parameter of the test or its fixtures", pytrace=False)
         return item.stash[STATE]
 
-    def parametrize(self, metafunc: pytest.Metafunc) -> None:
-        try:
-            self._parametrize(metafunc)
-        except D4rError as error:
-            raise pytest.Collector.CollectError(str(error)) from None
-
-    def _parametrize(self, metafunc: pytest.Metafunc) -> None:
-        if "d4r_launch" in metafunc.fixturenames:
-            everything = cases = self.rig.selection.cases
-            for mark in metafunc.definition.iter_markers("d4r"):
-                if mark.args or set(mark.kwargs) != {"kernel"}:
-                    raise UsageError('write the d4r mark as @pytest.mark.d4r(kernel="*pattern*")')
-                cases = [case for case in cases if fnmatchcase(case.kernel, mark.kwargs["kernel"])]
-            settings = self.settings
-            if not cases and not (settings.kernel or settings.frame or settings.shard):
-                from pytest_d4r.support.tables import listing
-
-                kernels = listing(dict.fromkeys(case.kernel for case in everything))
-                raise UsageError(
-                    f"the d4r mark of {metafunc.definition.name} matches none of: {kernels}"
-                )
-            metafunc.parametrize(
-                "d4r_launch", cases, indirect=True, ids=[case.id for case in cases]
-            )
-        if "d4r_device" in metafunc.fixturenames and len(sets := self.rig.switch_sets) > 1:
-            ids = [each.name for each in sets]
-            metafunc.parametrize("d4r_device", sets, indirect=True, ids=ids, scope="session")
-
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self) -> None:
         if not self._leaves_opening_to_workers:
@@ -229,25 +212,9 @@ class Run:
             "settings": self.plain,
             "root": str(self.settings.root),
             "standalone": self.is_standalone,
+            "built_in": self.may_need_built_in,
             "snapshots": read_snapshot_files(self.settings.snapshot_folder),
         }
-
-    @pytest.hookimpl(wrapper=True)
-    def pytest_make_collect_report(
-        self, collector: pytest.Collector
-    ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
-        report = yield
-        if self.is_standalone and isinstance(collector, pytest.Session):
-            path = Path(__file__).with_name("builtin_suite.py")
-            report.result.append(
-                pytest.Module.from_parent(collector, path=path, nodeid=_BUILT_IN_ID)
-            )
-        return report
-
-    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
-        """xdist hands out runs of neighbours, so this keeps a module on few workers."""
-        if self.is_worker and self.is_standalone:
-            items.sort(key=_module_order)
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         self._needed = session.items
@@ -261,17 +228,6 @@ def case_of(item: pytest.Item) -> Any:
     """The item's case, if it has one."""
     case = getattr(getattr(item, "callspec", None), "params", {}).get("d4r_launch")
     return case if hasattr(case, "frame") else None
-
-
-def _module_order(item: Any) -> tuple[int, str, str]:
-    """A recipe's launches keep their order, as each feeds the next."""
-    if not (case := case_of(item)):
-        return 0, "", ""
-    return (
-        item.callspec.indices.get("d4r_device", 0),
-        case.group,
-        case.kernel * (case.option == "capture"),
-    )
 
 
 @contextmanager

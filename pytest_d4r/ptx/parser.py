@@ -208,7 +208,10 @@ class ParsedModule:
         if opcode.startswith("call"):
             operands = call_operands(Tokens(text))
         else:
-            pieces = map(str.strip, _OPERAND_TEXT.findall(text.strip()))
+            is_flat = "[" not in text and "{" not in text
+            pieces = filter(
+                None, map(str.strip, text.split(",") if is_flat else _OPERAND_TEXT.findall(text))
+            )
             operands = tuple([known.get(piece) or self._operand(piece) for piece in pieces])
         predicate = Name(guard, bool(negated)) if guard else None
         return Instruction(opcode, operands, predicate, scope, line, *match.span("instruction"))

@@ -89,6 +89,7 @@ def test_fixtures_serve_a_users_own_tests_with_ini_settings(capture):
     Path("pyproject.toml").write_text(
         '[tool.pytest.ini_options]\nd4r_capture = ["capture"]\nd4r_device = "cpu"\n'
     )
+    run(*PYTEST).expect(0, "4 passed")
     Path("test_own.py").write_text(
         """
 import pytest

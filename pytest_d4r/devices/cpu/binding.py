@@ -1,7 +1,7 @@
 """Ties a rule's operands to registers, constants and addresses."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from itertools import repeat
 from typing import Any
 
@@ -59,8 +59,19 @@ def _write_each(writers: list[Writer], lanes: Lanes, values: Sequence[Any]) -> N
         write(lanes, value)
 
 
+def _place_at(space: str, base: Reader, offset: int, lanes: Lanes) -> Place:
+    return Place(space, base(lanes), offset)
+
+
 def _constant(value: Any, lanes: Lanes) -> Any:
     return value
+
+
+@lru_cache(maxsize=4096)
+def _literal_reader(bits: int, kind: str) -> Reader:
+    return partial(
+        _constant, np.frombuffer(bits.to_bytes(DTYPES[kind].itemsize, "little"), DTYPES[kind])
+    )
 
 
 class Binder:
@@ -79,8 +90,8 @@ class Binder:
         self.has_vectors = any(v.space == "reg" and _parts(v) > 1 for v in declared)
         self.reads: list[int] = []
         self.writes: list[int] = []
-        self.slots: dict[tuple[Variable, str], int] = {}
-        self._known: dict[tuple[Scope, str], int | None] = {}
+        self._slots: dict[tuple[Variable, str], int] = {}
+        self._known: dict[Scope, dict[str, int | None]] = {scope: {} for scope in scopes}
         self._readers: dict[tuple[int, str], Reader] = {}
 
     def expand(self, operand: Operand) -> Operand:
@@ -94,29 +105,25 @@ class Binder:
         return operand
 
     def slot(self, text: str) -> int | None:
-        key = self.scope, text
-        if key not in self._known:
-            name, _, part = text.partition(".")
-            variable, slot = self.scope.find(name), None
-            if variable and variable.space == "reg":
-                size = 0 if variable.type == "pred" else min(TYPE_BYTES[variable.type], 8)
-                if _parts(variable) > 1:
-                    name = f"{name}.{_COMPONENTS.get(part, part)}"
-                slot = self.slots.setdefault(
-                    (variable, name), (len(self.slots) + 1) * SLOT_STEP + size
-                )
-            self._known[key] = slot
-        return self._known[key]
+        known = self._known[self.scope]
+        if text not in known:
+            known[text] = self._find_slot(text)
+        return known[text]
+
+    def _find_slot(self, text: str) -> int | None:
+        name, _, part = text.partition(".")
+        if not (variable := self.scope.find(name)) or variable.space != "reg":
+            return None
+        size = 0 if variable.type == "pred" else min(TYPE_BYTES[variable.type], 8)
+        if self.has_vectors and _parts(variable) > 1:
+            name = f"{name}.{_COMPONENTS.get(part, part)}"
+        return self._slots.setdefault((variable, name), (len(self._slots) + 1) * SLOT_STEP + size)
 
     def reader(self, operand: Operand, kind: str) -> Reader:
         if kind not in DTYPES:
             return self._compound(operand, kind)
         if type(operand) is Number:
-            dtype = DTYPES[kind]
-            return partial(
-                _constant,
-                np.frombuffer(literal(operand, kind).to_bytes(dtype.itemsize, "little"), dtype),
-            )
+            return _literal_reader(literal(operand, kind), kind)
         if type(operand) is not Name:
             raise Unsupported(f"{spell(operand)} is not a .{kind}")
         if operand.negated or operand.offset or (slot := self.slot(operand.text)) is None:
@@ -205,7 +212,7 @@ class Binder:
                 offset += index * TYPE_BYTES[array.type] * array.vector
             case (_, *_):
                 raise Unsupported(f"{spell(operand)} is not an address")
-        return lambda lanes: Place(space, base(lanes), offset)
+        return partial(_place_at, space, base, offset)
 
 
 def _parts(variable: Variable) -> int:

@@ -73,7 +73,7 @@ class Segment:
     way_out: WayOut | None = None
     source: Instruction | None = None  # of the way out
     following: "Segment | None" = None
-    frees: list[int] = field(default_factory=list)  # on entry
+    frees: tuple[int, ...] = ()  # on entry
     polls: bool = False
     rank: int = 0
 

@@ -1,7 +1,7 @@
 """Which registers can be dropped, and when. It keeps the working set of a long kernel in cache."""
 
-from collections import defaultdict
 from collections.abc import Iterable
+from itertools import accumulate
 
 from pytest_d4r.devices.cpu.flow import Segment, Step
 
@@ -10,49 +10,42 @@ class Lifetimes:
     """A register is temporary if it is set and then used between two labels, and nowhere else."""
 
     def __init__(self) -> None:
-        self._stretch = 0
-        self._home: dict[int, int] = {}
+        self._last_label = 0
         self._lasting: set[int] = set()
-        self._last_use: dict[int, Step | Segment] = {}
-        self._spans: dict[int, list[int]] = {}
-        self._time = 0
+        self._first_set: dict[int, int] = {}
+        self._last_use: dict[int, int] = {}
+        self._users: list[Step | Segment] = []  # by time
 
     def pass_label(self) -> None:
-        self._stretch += 1
+        self._last_label = len(self._users)
 
     def keep(self, slots: Iterable[int]) -> None:
         self._lasting.update(slots)
 
     def use(self, reads: list[int], writes: list[int], user: Step | Segment) -> None:
         """`user` is the step, or the segment that follows a way out."""
-        home, stretch = self._home, self._stretch
-        self._time += 1
+        now, first_set, last_use, label = (
+            len(self._users),
+            self._first_set,
+            self._last_use,
+            self._last_label,
+        )
+        self._users.append(user)
         for slot in reads:
-            if home.get(slot) != stretch:
+            last_use[slot] = now
+            if first_set.get(slot, -1) < label:
                 self._lasting.add(slot)
-            else:
-                self._last_use[slot] = user
-                self._spans[slot][1] = self._time
         for slot in writes:
-            if home.setdefault(slot, stretch) != stretch:
+            last_use[slot] = now
+            if first_set.setdefault(slot, now) < label:
                 self._lasting.add(slot)
-            self._last_use[slot] = user
-            self._spans.setdefault(slot, [self._time, 0])[1] = self._time
 
     def place_frees(self) -> int:
         """Returns the most registers that hold a value at once."""
-        changes: dict[int, int] = defaultdict(int)
-        for slot, user in self._last_use.items():
+        changes = [0] * (len(self._users) + 1)
+        for slot, last in self._last_use.items():
             if slot not in self._lasting:
-                if isinstance(user, Step):
-                    user.frees += (slot,)
-                else:
-                    user.frees.append(slot)
-                first, last = self._spans[slot]
-                changes[first] += 1
+                self._users[last].frees += (slot,)
+                changes[self._first_set[slot]] += 1
                 changes[last + 1] -= 1
-        live = most = 0
-        for time in sorted(changes):
-            live += changes[time]
-            most = max(most, live)
-        return most + len(self._lasting)
+        return max(accumulate(changes)) + len(self._lasting)

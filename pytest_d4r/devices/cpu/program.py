@@ -2,7 +2,8 @@
 
 import gc
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import lru_cache, partial
 
 import numpy as np
@@ -29,6 +30,8 @@ from pytest_d4r.devices.cpu.rules import Kind, Opcode, Rule, Unsupported
 from pytest_d4r.ptx.parser import ParsedModule
 from pytest_d4r.ptx.syntax import Function, Instruction, Name, Operand, Vector
 
+_MANY_OBJECTS = 100_000
+
 
 class Program:
     def __init__(self, parsed: ParsedModule, kernel: str) -> None:
@@ -38,9 +41,7 @@ class Program:
         self.routines: dict[Function, Routine] = {}
         self.problems: list[tuple[Instruction, str]] = []
         pending = [self.entry]
-        was_collecting = gc.isenabled()
-        gc.disable()  # with this many new objects it would take half of the time
-        try:
+        with _no_garbage_collection():
             while pending:
                 builder = _RoutineBuilder(self, function := pending.pop())
                 self.routines[function] = builder.build()
@@ -50,9 +51,21 @@ class Program:
                 pending = [
                     f for f in wanted if f not in self.routines and f.body_span and not f.is_entry
                 ]
-        finally:
-            if was_collecting:
-                gc.enable()
+
+
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """A long kernel makes a million lasting objects. Scanning them would double the time."""
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if gc.get_count()[0] > _MANY_OBJECTS and not gc.get_freeze_count():
+            gc.freeze()
+            gc.unfreeze()  # together, these move them to the oldest generation unscanned
+        if was_collecting:
+            gc.enable()
 
 
 def unsupported(parsed: ParsedModule, kernel: str) -> list[dict[str, int | str]]:
@@ -165,13 +178,13 @@ class _RoutineBuilder:
         rule, kinds = rule_for(opcode, tuple(map(_shape, operands)))
         readers = list(map(binder.reader, operands[bool(rule.result) :], kinds))
         writer = binder.writer(operands[0], rule.result) if rule.result else None
+        if rule.kind is Kind.PURE:
+            return partial(_run, rule.function, readers, writer)
         if rule.kind in (Kind.WARP, Kind.MEMBERS):
             return Collective(rule, readers, writer)
         if rule.kind is Kind.POLL:
             self._routine.segments[-1].polls = True
-        return partial(
-            _run, rule.function, readers if rule.kind is Kind.PURE else [_itself, *readers], writer
-        )
+        return partial(_run, rule.function, [_itself, *readers], writer)
 
 
 def _itself(lanes: Lanes) -> Lanes:
