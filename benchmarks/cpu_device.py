@@ -31,6 +31,9 @@ def launch_of(body, blocks):
 def throughput(device):
     with tempfile.TemporaryDirectory() as folder:
         frame = denoiser_launches(Path(folder), device, 640, 360)[6:12]
+    words = np.arange(16_384, dtype=np.int32)
+    addition = best_of(2000, lambda: words + words) / words.size
+    report("baseline: NumPy adds two int32", f"{addition * 1e9:.2f} ns")
     totals = {False: np.zeros(2), True: np.zeros(2)}
     for launch in frame:
         time = best_of(7, lambda launch=launch: device.run(launch))
@@ -44,7 +47,11 @@ def throughput(device):
         )
     for has_mma, (count, time) in totals.items():
         name = f"thread-instructions a second, {'with' if has_mma else 'without'} mma"
-        report(name, f"{count / time / 1e6:.0f} M", "100 M" if has_mma else "300 M")
+        report(
+            name,
+            f"{count / time / 1e6:.0f} M, {time / count / addition:.0f} additions each",
+            "100 M" if has_mma else "300 M",
+        )
 
 
 def against_numba(device):

@@ -74,6 +74,7 @@ class Lanes(dict[int, Array]):
         self.frame = frame  # where the running function's local memory starts
         self.recent: dict[object, Any] = {}  # what instructions have worked out from registers
         self._parent: tuple[Lanes, Array] | None = None
+        self._starts: dict[tuple[int, bool], Array] = {}
         self._fetched: dict[int, Array] = {}
 
     def subset(self, positions: Array) -> "Lanes":
@@ -112,6 +113,12 @@ class Lanes(dict[int, Array]):
     def block(self) -> Array:
         """Counted within the batch."""
         return self.ids // self.batch.block_lanes
+
+    def starts(self, stride: int, *, by_block: bool) -> Array:
+        """Where each lane's own row, or its block's, starts in an array of such rows."""
+        if (stride, by_block) not in self._starts:
+            self._starts[stride, by_block] = (self.block if by_block else self.ids) * stride
+        return self._starts[stride, by_block]
 
     @cached_property
     def thread(self) -> Array:

@@ -161,8 +161,8 @@ class Memory:
             )
         indices = (offsets >> size.bit_length() - 1).astype(np.int64)
         if len(region.rows) > 1:
-            owners = lanes.block if number == WINDOWS["shared"] else lanes.ids
-            indices = indices + owners[positions] * (region.stride // size)
+            starts = lanes.starts(region.stride // size, by_block=number == WINDOWS["shared"])
+            indices = indices + starts[positions]
         return Access(positions, region, indices)
 
 

@@ -57,7 +57,8 @@ def fma32(a: Array, b: Array, c: Array) -> Array:
     at_tie = total.view(np.uint64).astype(np.uint32) << 3 == 1 << 31
     if (doubtful := np.flatnonzero(at_tie | (bits + bits - 1 < 1 << 24))).size:
         a, b, c = (x.take(doubtful, mode="clip").astype(np.float64) for x in (a, b, c))
-        result[doubtful] = to_odd(*two_sum(a * b, c))
+        if (exact := two_sum(a * b, c))[1].any():
+            result[doubtful] = to_odd(*exact)
     return result
 
 

@@ -67,7 +67,7 @@ def multiply_add(a: Factor, b: Factor, c: Array, total: Format) -> Array:
         scale = (127 + _KEPT_BITS - at_least(top, _LEAST_IN_FLOAT32)).astype(np.uint32) << 23
         sums = _aligned_sum(a.values, b.values, c, scale.view(np.float32))
         if total is F16:
-            return _unsigned_zero(F16.round(sums / scale.view(np.float32)), F16)
+            return _unsigned_zero(F16.round(sums / scale.view(np.float32).astype(np.float64)), F16)
         cut = (sums.view(np.uint64) & ~np.uint64((1 << 29) - 1)).view(np.float64)
         return (cut.astype(np.float32) / scale.view(np.float32)).view(np.uint32)
     x, y = a.values.astype(np.float64), b.values.astype(np.float64)
