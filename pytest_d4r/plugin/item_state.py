@@ -1,6 +1,5 @@
 """One item's trial, in pytest's terms: failures, skips and what its report carries."""
 
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -17,8 +16,6 @@ from pytest_d4r.replay.replay import Replay
 from pytest_d4r.replay.trial import Bless, Trial
 from pytest_d4r.report.text import failure_text, printable
 
-# Our own limit comes just before pytest-timeout's, whose thread method would end the whole run.
-_SHARE_OF_TIME_LIMIT = 0.9
 STATE = pytest.StashKey["ItemState"]()
 
 
@@ -29,14 +26,24 @@ class ItemState:
         self.is_checked = False
         self.stopped: BaseException | None = None  # what ended the item early
         self._bless = bless
-        self._deadline = 0.0
+        self._limit = 0.0
+        self._timer: tuple[pytest.Item, Any] | None = None
 
-    def start_timer(self, seconds: float) -> None:
-        self._deadline = time.monotonic() + seconds * _SHARE_OF_TIME_LIMIT
+    def note_timer(self, item: pytest.Item, settings: Any) -> None:
+        self._timer, self._limit = (item, settings), settings.timeout
 
-    @property
-    def _time_left(self) -> float:
-        return max(self._deadline - time.monotonic(), 0.01) if self._deadline else 0
+    @contextmanager
+    def _keeping_the_limit(self) -> Iterator[None]:
+        """pytest-timeout's thread method ends the whole run, so a device keeps its limit for it."""
+        if not self._timer:
+            yield
+            return
+        item, settings = self._timer
+        item.config.hook.pytest_timeout_cancel_timer(item=item)
+        try:
+            yield
+        finally:
+            item.config.hook.pytest_timeout_set_timer(item=item, settings=settings)
 
     def launch(self) -> Launch:
         with self._reporting():
@@ -47,8 +54,8 @@ class ItemState:
             return self.trial.device.load(launch.module, launch.kernel)
 
     def replay(self, launch: Launch) -> Replay:
-        with self._reporting():
-            self.replayed = self.trial.replay(launch, self._time_left)
+        with self._keeping_the_limit(), self._reporting():
+            self.replayed = self.trial.replay(launch, self._limit)
             return self.replayed
 
     def check(self) -> None:
@@ -56,8 +63,8 @@ class ItemState:
         if self.is_checked:
             return
         assert self.replayed
-        with self._reporting():
-            self.trial.check(self.replayed, self._bless, self._time_left)
+        with self._keeping_the_limit(), self._reporting():
+            self.trial.check(self.replayed, self._bless, self._limit)
         self.is_checked = True
         result = self.trial.result
         if result.state == State.EMPTY and not Direction(result.direction or "same").blocks:
@@ -72,7 +79,7 @@ class ItemState:
             yield
             return
         except D4rError as error:
-            self.trial.fail(error, self._time_left)
+            self.trial.fail(error, self._limit)
         self._stop()
 
     def _stop(self) -> NoReturn:

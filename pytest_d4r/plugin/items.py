@@ -71,9 +71,9 @@ class ItemHooks:
         return ItemState(trial, Bless.ALWAYS if option("update_snapshots", False) else bless)
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
-    def pytest_timeout_set_timer(self, settings: Any) -> None:
+    def pytest_timeout_set_timer(self, item: pytest.Item, settings: Any) -> None:
         if self._state and settings.timeout:
-            self._state.start_timer(settings.timeout)
+            self._state.note_timer(item, settings)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_setup(self) -> Generator[None, None, None]:

@@ -156,41 +156,43 @@ class Run:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self) -> None:
-        if not self._leaves_opening_to_workers:
-            self._check_and_open(opens=not self.only_collects)
+        if not self._lets_workers_start_first:
+            self._check_and_open()
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self) -> None:
-        if self._leaves_opening_to_workers:  # they are starting meanwhile
-            self._check_and_open(opens=False)
+        if not self._lets_workers_start_first:
+            return
+        try:
+            self._check_and_open()
+        except pytest.UsageError:
+            self.config.option.no_summary = True  # or syrupy warns of workers that never ran
+            raise
+        terminal = self.config.pluginmanager.get_plugin("terminalreporter")
+        if terminal and terminal.showheader and self.header:
+            terminal.write("".join(f"\n{line}" for line in self.pytest_report_header()) + "\n")
 
-    def _check_and_open(self, *, opens: bool) -> None:
+    @property
+    def _lets_workers_start_first(self) -> bool:
+        """With `auto`, one choice must be made here for all of them."""
+        settings = self.settings
+        is_named = settings.device != "auto" or bool(settings.zluda)
+        has_workers = bool(self.config.getoption("tx", None))
+        return is_named and has_workers and not (settings.install or settings.texture)
+
+    def _check_and_open(self) -> None:
         """Finds usage errors before any item runs."""
         places = self.config.getoption("tx", None) or []
-        if (
-            self.is_worker
-            or not self.is_asked
-            or not all(each.startswith("popen") for each in places)
-        ):
+        are_local = all(each.startswith("popen") for each in places)
+        if self.is_worker or not (self.is_asked and are_local):
             return
         with usage_errors():
             if self.settings.capture or self.settings.recipe:
                 self.header += self.rig.selection.remarks
-            for switches in self.rig.switch_sets if opens else ():
+            for switches in () if self.only_collects else self.rig.switch_sets:
                 self.header += self._describe(self.preparation.device(switches))
         if places:
             self.rig.close()  # the workers open their own
-
-    @property
-    def _leaves_opening_to_workers(self) -> bool:
-        """With `auto`, one choice must be made here for all of them."""
-        settings = self.settings
-        is_named = settings.device != "auto" or bool(settings.zluda)
-        return (
-            is_named
-            and bool(self.config.getoption("tx", None))
-            and not (settings.install or settings.texture)
-        )
 
     def _describe(self, device: "OpenDevice") -> list[str]:
         # So that no worker makes another choice.

@@ -128,3 +128,8 @@ def test_python_in_a_capture_is_never_run(capture):
 @pytest.mark.parametrize("wrong", ["--d4r-kernel=nothing", "--d4r-device=cuda:99"])
 def test_wrong_use_stops_a_parallel_run_too(capture, wrong):
     run_pytest(CAPTURE, CPU, wrong, "-n2").expect(4)
+
+
+def test_pytest_timeout_still_stops_a_users_code_after_the_replay(capture):
+    Path("test_own.py").write_text("import time\ndef test_slow(d4r_replay):\n    time.sleep(60)\n")
+    run_pytest("test_own.py", CAPTURE, CPU, "--d4r-frame=2", "--timeout=2").expect(1, "Timeout")
