@@ -1,6 +1,7 @@
 """The CPU device on one core: throughput, numba's simulator, preparation time and memory."""
 
 import os
+import statistics
 import tempfile
 import tracemalloc
 from pathlib import Path
@@ -92,11 +93,10 @@ def long_kernel():
 
 def preparation_and_memory(device):
     launch = launch_of(long_kernel(), 128)
-    report(
-        "a 50,000-line kernel is ready in",
-        f"{seconds(lambda: device.load(launch.module, 'k')):.2f} s",
-        "2 s",
-    )
+    modules = (Module(launch.module.ptx, f"copy {n}") for n in range(5))  # so that none is cached
+    ready = statistics.median(seconds(lambda m=m: CpuDevice().load(m, "k")) for m in modules)
+    report("a 50,000-line kernel is ready in, median of 5", f"{ready:.2f} s", "2 s")
+    device.load(launch.module, "k")
     for name, each in (
         ("that kernel", launch),
         ("a grid of 100,000 blocks", launch_of("", 100_000)),

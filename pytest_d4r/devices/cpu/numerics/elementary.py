@@ -5,6 +5,7 @@ They are series because libm and NumPy's own kernels differ in the last bit from
 
 import math
 from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 
@@ -12,7 +13,9 @@ from pytest_d4r.devices.cpu.numerics.arrays import at_least, at_most
 from pytest_d4r.launch import Array
 
 _LN2 = 0.6931471805599453
-_EXP2 = [math.prod([_LN2] * n) / math.factorial(n) for n in range(9)]
+_EXP2 = [math.prod([_LN2] * n) / math.factorial(n) for n in range(15)]
+_STEPS, _TABLE_SIZE = 64, 1 << 15
+_ROUNDS_TO_STEPS = 1.5 * 2.0**52 / _STEPS
 _EXPM1 = [1 / math.factorial(n + 1) for n in range(10)]
 _ATANH = [2 / _LN2 / (2 * n + 1) for n in range(8)]
 _SINE = [(-1) ** n / math.factorial(2 * n + 1) for n in range(9)]
@@ -29,10 +32,22 @@ def _series(x: Array, coefficients: Sequence[float]) -> Array:
 
 def exp2(x: Array) -> Array:
     x = at_most(at_least(x, -200), 200)
-    shifted = x + (1.5 * 2.0**52 + 1023)  # its low bits are the result's biased exponent
-    whole = shifted - (1.5 * 2.0**52 + 1023)
-    result: Array = _series(x - whole, _EXP2) * (shifted.view(np.uint64) << 52).view(np.float64)
+    shifted = x + _ROUNDS_TO_STEPS  # its low bits count the steps
+    rest = shifted - _ROUNDS_TO_STEPS
+    np.subtract(x, rest, out=rest)
+    steps = shifted.view(np.int64)
+    steps &= _TABLE_SIZE - 1
+    result: Array = _series(rest, _EXP2[:4])
+    result *= _powers().take(steps, mode="wrap")
     return result
+
+
+@cache
+def _powers() -> Array:
+    """2**(n / 64) for every n in the range of `exp2`, with negative ones at the end."""
+    steps = np.arange(_TABLE_SIZE).astype(np.int16) << 1 >> 1
+    powers: Array = np.ldexp(_series((steps % _STEPS) / _STEPS, _EXP2), steps // _STEPS)
+    return powers
 
 
 def log2(x: Array) -> Array:
