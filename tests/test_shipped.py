@@ -38,6 +38,12 @@ def test_the_denoisers_recipe_gives_the_captures_outputs(compiler):
     run_pytest(*words, "--d4r-device=cpu", ENVELOPES).expect(0, "18 passed")
 
 
+def test_the_suite_takes_any_capture(capture):
+    run_pytest(ROOT / "suites", f"--d4r-capture={capture}", "--d4r-device=cpu").expect(
+        0, "4 identical"
+    )
+
+
 def test_the_conformance_recipe_matches_its_capture():
     words = f"--d4r-recipe={ROOT / 'suites' / 'conformance'}", "--d4r-kernel=max"
     assert len(run_pytest(*words, "--d4r-device=cpu").expect(0).states) > 30

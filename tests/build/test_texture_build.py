@@ -225,3 +225,11 @@ def test_an_override_that_did_not_run_fails_its_launches(
     assert run_pytest("--d4r-capture=capture", f"--d4r-zluda={zluda}", "--d4r-native=out").expect(
         1, phrase
     ).failed == [998, 1001]
+
+
+def test_without_an_emitter_zluda_dumps_the_object(zluda, monkeypatch):
+    monkeypatch.setenv(
+        "DOUBLE_EMITTER", str(Path("zluda/target/release/examples/d4r_emit").absolute())
+    )
+    d4r(*BUILD, "--kernel=blend*", f"--zluda-root={zluda.parent}").expect(0, "blend_kernel.hsaco")
+    d4r("inspect", "out/blend_kernel.hsaco").expect(0, "shader mode cu")

@@ -202,3 +202,18 @@ def test_a_mistake_in_the_facts_names_the_key_and_a_spelling(capture):
         InputError, match=r"d4r.toml: kernels.\*.typ: unknown key. Did you mean 'type'"
     ):
         results(capture)
+
+
+def test_a_pitch_linear_texture_needs_its_pitch():
+    capture = samples.write_bridge("capture", {999: "mix_kernel"})
+    texels = samples.dump(capture, 999, 8)
+    rows = np.pad(
+        np.fromfile(texels, np.float32).reshape(4, 8), ((0, 0), (0, 8)), constant_values=9
+    )
+    rows.tofile(texels.with_name("launch-999-mix_kernel-arg008-buffer-base0x5000+0x0-fmt-1.bin"))
+    texels.unlink()
+    registered = "d4rRegisterLinearTexture object=0x5 8x4 format=32 channels=1 stand-in array=0x2"
+    edit(capture / "run" / "run.log", "launch[999]", f"{registered}\nlaunch[999]")
+    assert "pitches.8 = BYTES" in results(capture)[999].reasons[0]
+    Path("d4r.toml").write_text('[kernels."*"]\npitches.8 = 64\n')
+    assert results(capture)[999].state == "identical"

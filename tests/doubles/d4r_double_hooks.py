@@ -7,6 +7,7 @@ import ctypes
 import os
 import re
 import sqlite3
+import subprocess
 import sys
 import time
 import traceback
@@ -86,6 +87,12 @@ def _compile(image, fault):
         image = re.sub(rb"\.entry\s+\w+", b".entry dropped", image, count=1)
         image = re.sub(rb"//.*", b"", image)
     image = re.sub(rb"\.target sm_1\d\d\w*", b".target sm_90", image)  # ZLUDA takes any target
+    if folder := os.environ.get("D4R_ZLUDA_DUMP_DIR"):
+        Path(folder, "module.ptx").write_bytes(image)
+        subprocess.run(
+            [os.environ["DOUBLE_EMITTER"], Path(folder, "module.ptx"), folder, "gfx1201"],
+            check=True,
+        )
     # Switches named after the edit must all be set for it to apply.
     edit, *needs = (fault or os.environb.get(b"DOUBLE_FAULT", b"")).split(b" if ")
     if edit and all(os.environb.get(name) == b"1" for name in needs):

@@ -118,3 +118,36 @@ def test_a_launch_that_is_not_deterministic_is_not_recorded(recipe, monkeypatch)
     monkeypatch.setattr(CpuDevice, "run", unsteady)
     d4r("record", recipe, "out", "--device=cpu").expect(1, "not deterministic", "from byte 5")
     assert not Path("out").exists()
+
+
+ALIASING = """
+extern "C" __global__ void k(int* a, int* b, unsigned long long first, unsigned long long second) {
+    extern __shared__ int room[];
+    room[20000] = a[1] + 1;
+    __syncthreads();
+    b[0] = *(volatile int*)&room[20000];
+    a[0] = first == second;
+    surf2Dwrite(7u, second, 4, 0);
+}"""
+
+
+@pytest.mark.parametrize("cubin", ["false", "true"])
+def test_a_driver_honours_aliasing_and_large_shared_memory(on_driver, cubin):
+    Path("k.cu").write_text(ALIASING)
+    Path("k.py").write_text("def k():\n    return {'data': [1, 5, 6], 'image': [0, 7]}\n")
+    Path("k.toml").write_text(
+        f"""version = 1
+        source = "k.cu"
+        cubin = {cubin}
+        buffers.data = {{ type = "s32", shape = 3, fill = 5 }}
+        images.image = {{ width = 2, height = 1, channels = 1, format = "u32" }}
+        [[launch]]
+        kernel = "k"
+        grid = 1
+        block = 1
+        shared = 90000
+        args = ["data", "data + 8", {{ surface = "image" }}, {{ surface = "image" }}]
+        reference = "k.py:k"
+        """
+    )
+    run_pytest("--d4r-recipe=k.toml", on_driver).expect(0, "1 identical")
