@@ -86,9 +86,12 @@ class Chain:
                 stored = argument.stored()
             elif argument.kind == "pointer":
                 resource, index = step.resources[argument.value], len(allocations)
-                base, data = _FIRST_BASE + index * _BASE_STEP, self._contents(resource, step)
-                fresh = Allocation(index, base, data, None, resource.regions, resource.name)
-                allocation = allocations.setdefault(resource.name, fresh)
+                if resource.name not in allocations:
+                    base, data = _FIRST_BASE + index * _BASE_STEP, self._contents(resource, step)
+                    allocations[resource.name] = Allocation(
+                        index, base, data, None, resource.regions, resource.name
+                    )
+                allocation = allocations[resource.name]
                 pointers.append(Pointer(offset, allocation.index, argument.delta))
                 stored = (allocation.base + argument.delta).to_bytes(8, "little")
             else:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property, lru_cache, partial
+from functools import cache, cached_property, lru_cache, partial
 from pathlib import Path
 
 from pytest_d4r.build.jit import Built, Jit
@@ -23,7 +23,7 @@ class RecipeLaunches:
         self.path, self._inputs = path, inputs
         self.variants = read_recipe(path)
         self._jit = Jit(inputs.settings)
-        self._captures: dict[Path, Capture] = {}
+        self._capture = cache(Capture)  # opening a pack reads its whole index
         self._provenance: dict[int, tuple[tuple[str, str], ...]] = {}
         self.built = lru_cache(maxsize=8)(self._build)
 
@@ -57,7 +57,7 @@ class RecipeLaunches:
         return self._recorded(variant.expect, launch)
 
     def _recorded(self, folder: Path, launch: Launch) -> Contents:
-        capture = self._captures.setdefault(folder, Capture(folder))
+        capture = self._capture(folder)
         entry = next((e for e in capture.entries if e.sequence == launch.sequence), None)
         reader = entry and self._inputs.read(capture, entry)
         digests = {
