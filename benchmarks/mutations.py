@@ -13,8 +13,6 @@ from dataclasses import replace
 from itertools import zip_longest
 from pathlib import Path
 
-import numpy as np
-
 from benchmarks.common import ROOT, report
 from pytest_d4r.bisect.instruction import Question, bisect_instruction
 from pytest_d4r.compare.direction import direction
@@ -69,11 +67,6 @@ def mutations(module, kernels, count):
         )
 
 
-def same_bits(first, second):
-    pairs = (first.allocations, second.allocations), (first.surfaces, second.surfaces)
-    return all(np.array_equal(a[key], b[key]) for a, b in pairs for key in a)
-
-
 def blessed_envelope(replayed):
     return Envelope.around(replayed.launch, replayed.comparison, "")
 
@@ -99,7 +92,7 @@ def measure(device_name, count, folder):
             except DeviceError:
                 tally["fails to run"] += 1
                 continue
-            if all(same_bits(old.outputs, new.outputs) for old, new in pairs):
+            if not any(any(old.outputs.differences(new.outputs)) for old, new in pairs):
                 continue
             (folder / "mutant.ptx").write_text(module.ptx)
             with closing(Rig(replace(settings, kernel=kernel))) as narrowed:

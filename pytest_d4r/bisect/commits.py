@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 
 from pytest_d4r.bisect.answer import Answer
 from pytest_d4r.bisect.judge import Judge, Regression
@@ -13,7 +13,7 @@ from pytest_d4r.replay.devices import OpenDevice, open_device, side_settings
 from pytest_d4r.replay.rig import Rig
 from pytest_d4r.replay.trial import rerun_command
 from pytest_d4r.support import progress
-from pytest_d4r.support.files import cache_root
+from pytest_d4r.support.files import cache_root, leaves_folder
 from pytest_d4r.support.tables import listing
 
 
@@ -24,7 +24,7 @@ class Project:
     library: str = ""
 
     def __post_init__(self) -> None:
-        if (path := PureWindowsPath(self.library)).anchor or ".." in path.parts:
+        if leaves_folder(self.library):
             raise UsageError(
                 "--library takes a path inside the repository, such as target/release/libnvcuda.so"
             )

@@ -241,8 +241,6 @@ def _is_allowed(probe: Probe, good: Array, bad: Array) -> Array:
         x, y = element.values(a), element.values(b)
         allowed = (a == b) | (np.isnan(x) & np.isnan(y))
         if bound:
-            allowed |= (np.abs(x - y) <= bound.abs + bound.rel * np.abs(x)) | (
-                element.steps(a, b) <= np.uint64(bound.ulp)
-            )
+            allowed |= bound.covers(np.abs(x - y), np.abs(x), element.steps(a, b))
     everywhere: Array = allowed.all(axis=1)
     return everywhere

@@ -5,8 +5,6 @@ from dataclasses import dataclass, replace
 from math import prod
 from pathlib import Path
 
-import numpy as np
-
 from pytest_d4r.binaries.modules import read_ptx
 from pytest_d4r.bisect.answer import Answer
 from pytest_d4r.bisect.explanation import explain
@@ -78,16 +76,7 @@ def _run(side: Side, case: Case) -> Outputs:
 
 
 def _differing(good: Outputs, bad: Outputs) -> set[tuple[str, int]]:
-    pairs = {
-        "allocation": (good.allocations, bad.allocations),
-        "surface": (good.surfaces, bad.surfaces),
-    }
-    return {
-        (kind, key)
-        for kind, (a, b) in pairs.items()
-        for key in a
-        if not np.array_equal(a[key], b[key])
-    }
+    return {(kind, key) for kind, key, _ in good.differences(bad)}
 
 
 def _shares(probes: list[Probe]) -> list[dict[int, Probe]]:

@@ -14,6 +14,7 @@ from pytest_d4r.ptx.effects import register_type, split_operands
 from pytest_d4r.ptx.instrument import stores
 from pytest_d4r.ptx.parser import ParsedModule
 from pytest_d4r.ptx.probes import Probe, Register
+from pytest_d4r.ptx.rewrite import guard_of
 from pytest_d4r.ptx.syntax import Name, spell
 from pytest_d4r.support.files import write_atomic
 
@@ -132,7 +133,7 @@ def _module(probe: Probe, parsed: ParsedModule, lanes: int, *, has_texture: bool
     lines += _loads(probe.operands)
     if has_texture:
         lines.append(f"ld.param.u64 {probe.operands[0].name}, [d4r_image];")
-    guard = f"@{spell(instruction.guard)} " if instruction.guard and probe.is_edited else ""
+    guard = guard_of(instruction) if probe.is_edited else ""
     lines += ["", f"{guard}{instruction.opcode} {', '.join(map(spell, instruction.operands))};", ""]
     lines += [
         *stores(probe.results, "d4r_at", 0),

@@ -18,6 +18,7 @@ from pytest_d4r.capture.store import PACK_NAME, FolderStore, PackStore, Store, r
 from pytest_d4r.errors import InputError, UsageError
 from pytest_d4r.launch import Blob
 from pytest_d4r.support import limits
+from pytest_d4r.support.files import leaves_folder
 from pytest_d4r.support.tables import Table, listing
 
 _LAUNCH_FOLDER = re.compile(r"replay-([0-9]{1,18})-(.+)")
@@ -144,13 +145,12 @@ class Capture:
                 yield from self._module_files(f"{name}/{child}", depth - 1)
 
     def _inside(self, name: str) -> str:
-        path = PureWindowsPath(name)
-        if path.anchor or ".." in path.parts or "\0" in name:
+        if leaves_folder(name) or "\0" in name:
             raise InputError(
                 f"{self.store.place(FACTS_NAME)} names {name!r}, which is outside the capture. "
                 "Copy it into the capture, or pass it as --d4r-modules."
             )
-        return path.as_posix()
+        return PureWindowsPath(name).as_posix()
 
     def _missing(self, name: str) -> InputError:
         return InputError(
@@ -166,8 +166,7 @@ def word(args: bytes, offset: int) -> int:
 def find_captures(path: Path) -> list[tuple[Capture, list[Entry]]]:
     """`path` is a capture, a folder of captures, or one launch's folder."""
     if not path.exists():
-        nearest = next(parent for parent in path.parents if parent.is_dir())
-        raise UsageError(f"{path} does not exist. {nearest} holds: {_contents(nearest)}")
+        raise absent_path(path)
     if path.is_file():
         if path.name != PACK_NAME:
             raise UsageError(f"{path} is a file. Name the capture's folder.")
@@ -181,7 +180,7 @@ def find_captures(path: Path) -> list[tuple[Capture, list[Entry]]]:
         return [(capture, capture.entries) for capture in found]
     raise UsageError(
         f"{path} holds no launch (a folder named replay-SEQ-KERNEL, which "
-        f"D4R_CUDA_REPLAY_DUMP_DIR records). It holds: {_contents(path)}"
+        f"D4R_CUDA_REPLAY_DUMP_DIR records). It holds: {folder_listing(path)}"
     )
 
 
@@ -194,5 +193,10 @@ def _search(folder: Path, depth: int) -> Iterator[Capture]:
                 yield from _search(folder / name, depth - 1)
 
 
-def _contents(folder: Path) -> str:
+def absent_path(path: Path) -> UsageError:
+    nearest = next(parent for parent in path.parents if parent.is_dir())
+    return UsageError(f"{path} does not exist. {nearest} holds: {folder_listing(nearest)}")
+
+
+def folder_listing(folder: Path) -> str:
     return listing(sorted(FolderStore(folder).names("")))

@@ -38,9 +38,7 @@ def run(parsed: argparse.Namespace) -> int:
     rows, lines = [], [f"skipped, as it has no PTX: {each}" for each in skipped]
     for switches in switch_sets(settings.switches, settings.root):
         outcomes = precompile(modules, zluda, switches, settings)
-        cache = cache_database(
-            settings.cache_home or zluda.private_cache(switches, settings.cache_dir)
-        )
+        cache = cache_database(zluda.cache_home(switches, settings))
         rows += [{**asdict(each), "switches": str(switches), "cache": cache} for each in outcomes]
         states = Counter(each.state for each in outcomes)
         lines += [f"failed: {each.problem}" for each in outcomes if each.problem]

@@ -152,9 +152,7 @@ def _errors(
             error[~finite], steps[~finite], magnitudes[~np.isfinite(want)] = 0, 0, 0
         beyond = differs
         if tolerance:
-            close = (error <= tolerance.abs + tolerance.rel * magnitudes) | (
-                steps <= np.uint64(tolerance.ulp)
-            )
+            close = tolerance.covers(error, magnitudes, steps)
             # The two zeros are 0 steps apart; a tolerance that allows no error tells them apart.
             loose = bool(tolerance.abs or tolerance.rel or tolerance.ulp)
             beyond = (

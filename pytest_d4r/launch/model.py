@@ -1,9 +1,10 @@
 """A launch and what comes out of it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
+import numpy as np
 import xxhash
 
 from pytest_d4r.launch.blobs import Array, Blob
@@ -40,6 +41,10 @@ class Tolerance:
     rel: float = 0
     ulp: int = 0
     any_nan: bool = False  # a NaN matches a NaN of another sign or payload
+
+    def covers(self, error: Array, magnitude: Array, steps: Array) -> Array:
+        close: Array = (error <= self.abs + self.rel * magnitude) | (steps <= np.uint64(self.ulp))
+        return close
 
 
 @dataclass(frozen=True)
@@ -152,3 +157,13 @@ class Outputs:
     surfaces: Mapping[int, Array]
     kernel_seconds: float = 0
     notes: tuple[str, ...] = ()
+
+    def differences(self, other: "Outputs") -> Iterator[tuple[str, int, Array]]:
+        """The kind and the key of each output that differs, and which of its bytes do."""
+        for kind, ours, theirs in (
+            ("allocation", self.allocations, other.allocations),
+            ("surface", self.surfaces, other.surfaces),
+        ):
+            for key in ours:
+                if (differs := ours[key] != theirs[key]).any():
+                    yield kind, key, differs

@@ -10,6 +10,11 @@ from pytest_d4r.launch.elements import ELEMENTS, Element
 _PACKED_SHIFTS = np.array([0, 10, 20, 30], np.uint32)
 
 
+def unpack_10_bits(words: Array) -> Array:
+    """The four channels of packed texels, along a last axis that had one word."""
+    return ((words >> _PACKED_SHIFTS) & 1023).astype(np.uint16)
+
+
 @dataclass(frozen=True)
 class TexelFormat:
     code: int
@@ -61,8 +66,7 @@ class ImageShape:
     def texels(self, raw: Array) -> Array:
         """Bytes as a (height, width, channels) array of stored values."""
         if self.format.is_packed:
-            words = raw.view(np.uint32).reshape(self.height, self.width, 1)
-            return ((words >> _PACKED_SHIFTS) & 1023).astype(np.uint16)
+            return unpack_10_bits(raw.view(np.uint32).reshape(self.height, self.width, 1))
         return raw.view(self.format.element.dtype).reshape(self.height, self.width, self.channels)
 
     def raw(self, texels: Array) -> Array:

@@ -72,9 +72,9 @@ def plain_settings(config: pytest.Config) -> dict[str, Any]:
     ini, typed = _ini_values(config), _typed_values(config)
     if names_sources(config):
         ini = {name: value for name, value in ini.items() if name not in _SOURCES}
-    bases = ((ini, config.inipath.parent if config.inipath else config.rootpath),)
+    ini_folder = config.inipath.parent if config.inipath else config.rootpath
     return {
         name: anchor(OPTIONS[name], value, base)
-        for values, base in (*bases, (typed, config.invocation_params.dir))
+        for values, base in ((ini, ini_folder), (typed, config.invocation_params.dir))
         for name, value in values.items()
     }

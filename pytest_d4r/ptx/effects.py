@@ -1,6 +1,14 @@
 """Which operands an instruction reads and which it writes, told from its shape alone."""
 
-from pytest_d4r.ptx.syntax import TYPE_BYTES, Address, Instruction, Name, Operand, Pair, Vector
+from pytest_d4r.ptx.syntax import (
+    TYPE_BYTES,
+    Address,
+    Instruction,
+    Name,
+    Operand,
+    Vector,
+    flatten,
+)
 
 _WITHOUT_RESULT = {
     "bra",
@@ -18,17 +26,6 @@ _WITHOUT_RESULT = {
 
 def family(instruction: Instruction) -> str:
     return instruction.opcode.partition(".")[0]
-
-
-def flatten(operand: Operand) -> list[Operand]:
-    match operand:
-        case Vector(items):
-            return [leaf for item in items for leaf in flatten(item)]
-        case Pair(first, second):
-            return flatten(first) + flatten(second)
-        case Address(base, _, rest):
-            return ([base] if base else []) + flatten(Vector(rest))
-    return [operand]
 
 
 def split_operands(instruction: Instruction) -> tuple[list[Operand], list[Operand]]:

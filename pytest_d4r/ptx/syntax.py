@@ -185,14 +185,16 @@ def spell(operand: Operand) -> str:
     return f"{spell(operand.first)}|{spell(operand.second)}"
 
 
-def names_in(operand: Operand) -> list[Name]:
+def flatten(operand: Operand) -> list[Operand]:
     match operand:
-        case Name():
-            return [operand]
-        case Address(base, _, rest):
-            return ([base] if base else []) + [name for item in rest for name in names_in(item)]
         case Vector(items):
-            return [name for item in items for name in names_in(item)]
+            return [leaf for item in items for leaf in flatten(item)]
         case Pair(first, second):
-            return names_in(first) + names_in(second)
-    return []
+            return flatten(first) + flatten(second)
+        case Address(base, _, rest):
+            return ([base] if base else []) + flatten(Vector(rest))
+    return [operand]
+
+
+def names_in(operand: Operand) -> list[Name]:
+    return [leaf for leaf in flatten(operand) if isinstance(leaf, Name)]

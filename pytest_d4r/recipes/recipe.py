@@ -9,7 +9,7 @@ from typing import Any
 from pytest_d4r.build import passes
 from pytest_d4r.build.compiler import Source
 from pytest_d4r.capture.facts import FACTS_NAME, parse_tolerance
-from pytest_d4r.capture.folder import Capture
+from pytest_d4r.capture.folder import Capture, absent_path, folder_listing
 from pytest_d4r.capture.manifest import check_shape
 from pytest_d4r.errors import UsageError
 from pytest_d4r.launch import Module, Tolerance
@@ -20,7 +20,7 @@ from pytest_d4r.recipes.resources import Resource, parse_resources
 from pytest_d4r.support import limits
 from pytest_d4r.support.digests import file_digest
 from pytest_d4r.support.files import user_path
-from pytest_d4r.support.tables import Table, listing
+from pytest_d4r.support.tables import Table
 
 VERSION = 1
 _BUILD_KEYS = ("source", "defines", "includes", "flags", "standard", "arch", "passes", "cubin")
@@ -63,15 +63,10 @@ def find_recipes(path: Path) -> list[Path]:
     if path.is_file():
         return [path]
     if not path.is_dir():
-        nearest = next(parent for parent in path.parents if parent.is_dir())
-        raise UsageError(f"{path} does not exist. {nearest} holds: {_contents(nearest)}")
+        raise absent_path(path)
     if found := sorted(_search(path)):
         return found
-    raise UsageError(f"{path} holds no recipe (a .toml file). It holds: {_contents(path)}")
-
-
-def _contents(folder: Path) -> str:
-    return listing(sorted(os.listdir(folder)))
+    raise UsageError(f"{path} holds no recipe (a .toml file). It holds: {folder_listing(path)}")
 
 
 def _search(top: Path) -> Iterator[Path]:

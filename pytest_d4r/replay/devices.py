@@ -54,13 +54,13 @@ class OpenDevice:
             lines.append(f"switches: {self.switches}{source}")
         return lines
 
-    def arguments(self, prefix: str = "--d4r-") -> list[str]:
+    def arguments(self) -> list[str]:
         """The options that open this very device again."""
-        words = [f"{prefix}device={self.name}"]
+        words = [f"--d4r-device={self.name}"]
         if self.info.kind == "zluda":
-            words.append(f"{prefix}zluda={self.info.library}")
+            words.append(f"--d4r-zluda={self.info.library}")
         if self.info.kind == "zluda" or self.switches.values:
-            words.append(f"{prefix}switches={self.switches}")
+            words.append(f"--d4r-switches={self.switches}")
         return words
 
     def override(self, kernel: str) -> Path | None:
@@ -126,7 +126,7 @@ def open_device(settings: Settings, switches: Switches, worker: int | None = Non
     if kind in ("auto", "zluda") and (found := search(settings.zluda)):
         zluda, why = found
         try:
-            cache = settings.cache_home or zluda.private_cache(switches, settings.cache_dir)
+            cache = zluda.cache_home(switches, settings)
             backend = driver(zluda.driver_setup(switches, settings.rocm, cache))
             return replace(opened("zluda", backend, why, switches), cache_home=settings.cache_home)
         except (DeviceError, InputError) as error:

@@ -4,8 +4,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
 from pytest_d4r import __version__
 from pytest_d4r.capture.folder import Capture, find_captures
 from pytest_d4r.capture.store import PACK_NAME, pack
@@ -66,17 +64,12 @@ def _run_twice(launch: Launch, label: str, device: OpenDevice) -> Outputs:
         first, second = device.run(launch), device.run(launch)
     except D4rError as error:
         raise type(error)(f"{name}: {error}") from None
-    for kind, a, b in (
-        ("allocation", first.allocations, second.allocations),
-        ("surface", first.surfaces, second.surfaces),
-    ):
-        for key in a:
-            if (differing := np.flatnonzero(a[key] != b[key])).size:
-                raise DeviceError(
-                    f"{name} is not deterministic: two runs differ in {differing.size:,} bytes of "
-                    f"{kind} {key}, from byte {differing[0]}. Nothing was recorded. Look for "
-                    "a race, or for atomics on floats."
-                )
+    for kind, key, differs in first.differences(second):
+        raise DeviceError(
+            f"{name} is not deterministic: two runs differ in {differs.sum():,} bytes of "
+            f"{kind} {key}, from byte {differs.argmax()}. Nothing was recorded. Look for "
+            "a race, or for atomics on floats."
+        )
     return first
 
 

@@ -18,8 +18,6 @@ from pytest_d4r.report.result import OutputResult, Result
 from pytest_d4r.report.text import output_summary
 from pytest_d4r.settings import Settings
 
-_PASSING = (State.IDENTICAL, State.ALLOWED, State.WITHIN, State.DRIFTED)
-
 
 def check_rewrites(recipe: TextureRecipe, rig: Rig) -> Iterator[tuple[bool, str]]:
     """Replays each launch as it is and as rewritten. Yields whether all is well, and a line."""
@@ -65,7 +63,7 @@ def record_validation(
         ran = [result for result in results.get(path.stem, ()) if result.state]
         wanted = {case.id for case in everything if case.kernel == path.stem}
         proving = [result for result in ran if result.state != State.EMPTY]
-        failed = [r for r in proving if r.state not in _PASSING or r.outcome != "passed"]
+        failed = [r for r in proving if State(r.state).fails or r.outcome != "passed"]
         if failed:
             state = f"failed in {len(failed)} of {len(proving)} replays"
         elif not proving:

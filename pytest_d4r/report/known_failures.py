@@ -1,18 +1,18 @@
 """The file of launches that are known to fail, by profile."""
 
-import json
 from pathlib import Path
 
 import tomli_w
 
-from pytest_d4r.errors import InputError
+from pytest_d4r.compare.verdict import State
 from pytest_d4r.report.documents import JSON_VERSION
 from pytest_d4r.support import limits
-from pytest_d4r.support.files import read_text, write_atomic
+from pytest_d4r.support.files import write_atomic
 from pytest_d4r.support.tables import Table
 
 _VERSION = 1
 _KIND = "known-failures"
+_FAILING = [state for state in State if state.fails]
 KnownFailures = dict[str, dict[str, str]]  # profile to launch id to reason
 
 
@@ -26,17 +26,14 @@ def read_known_failures(path: Path) -> KnownFailures:
 
 def update_known_failures(path: Path, report: Path) -> tuple[int, int]:
     """Adds a run's failures and drops its passes; the rest stays. Returns both counts."""
-    try:
-        run = Table({"": json.loads(read_text(report, limits.MODULE_BYTES))}, str(report)).table("")
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{report} is not a report from --d4r-json: {error}") from None
+    run = Table.read_json(report, "is not a report from --d4r-json: {}", limits.MODULE_BYTES)
     run.check_version(JSON_VERSION)
     known = read_known_failures(path) if path.exists() else {}
     added = dropped = 0
     for result in run.tables("results"):
         listed, name = known.setdefault(result.text("profile"), {}), result.text("id")
         state, reasons = result.text("state"), result.texts("reasons")
-        if state in ("error", "unproven", "flaky", "regressed"):
+        if state in _FAILING:
             added += name not in listed
             listed.setdefault(name, f"{state}: {(*reasons, '')[0].partition(chr(10))[0][:120]}")
         elif state and name in listed:

@@ -8,7 +8,7 @@ import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import TYPE_CHECKING
 
 from pytest_d4r.errors import InputError, UsageError
@@ -54,6 +54,12 @@ def reason(error: Exception) -> str:
 def safe_name(text: str, longest: int = 150) -> str:
     """One harmless path component, whatever a capture called its kernel."""
     return re.sub(r"[^A-Za-z0-9_.+=-]|^\.", "_", text)[:longest] or "_"
+
+
+def leaves_folder(name: str) -> bool:
+    """Whether a name is absolute or climbs upward, on Linux or on Windows."""
+    path = PureWindowsPath(name)
+    return bool(path.anchor) or ".." in path.parts
 
 
 def user_path(text: str, base: Path) -> Path:

@@ -1,6 +1,7 @@
 """Typed access to TOML, with errors that name the file, the key and the nearest spelling."""
 
 import difflib
+import json
 import tomllib
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from pytest_d4r.errors import InputError
+from pytest_d4r.support import limits
 from pytest_d4r.support.arithmetic import evaluate
 from pytest_d4r.support.files import read_text
 
@@ -45,6 +47,14 @@ class Table:
     @classmethod
     def read(cls, path: Path) -> "Table":
         return cls.parse(read_text(path), path)
+
+    @classmethod
+    def read_json(cls, path: Path, if_damaged: str, limit: int = limits.TEXT_BYTES) -> "Table":
+        """`if_damaged` follows the path in the error, with the parser's words for its `{}`."""
+        try:
+            return cls({"": json.loads(read_text(path, limit))}, str(path)).table("")
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{path} {if_damaged.format(error)}") from None
 
     def __contains__(self, key: str) -> bool:
         return key in self.data

@@ -11,12 +11,12 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import IO, NamedTuple
 
 from pytest_d4r.errors import BuildError
 from pytest_d4r.support import limits
-from pytest_d4r.support.files import reason
+from pytest_d4r.support.files import leaves_folder, reason
 from pytest_d4r.zluda.layout import ALIASES, DRIVERS
 
 _DAMAGE = (
@@ -45,9 +45,10 @@ def unpack(path: Path, origin: str, folder: Path, *, flatten: bool) -> None:
                 sum(each.size for each in members), limits.ALLOCATION_BYTES, f"{origin}, unpacked,"
             )
             places = _places(members, origin, flatten)
+            links = {each.name: each.link for each in members}
             for member in sorted(members, key=lambda each: bool(each.link)):
                 if member.name in places:
-                    _write(member, folder, places, {each.name: each.link for each in members})
+                    _write(member, folder, places, links)
     except _DAMAGE as error:
         raise BuildError(
             f"cannot unpack {origin}: {reason(error)}. Is it a whole .zip or .tar.gz?"
@@ -100,8 +101,8 @@ def _members(path: Path) -> Iterator[list[_Member]]:
 
 def _places(members: list[_Member], origin: str, flatten: bool) -> dict[str, str]:
     for member in members:
-        for path in map(PureWindowsPath, (member.name, member.link)):
-            if path.anchor or ".." in path.parts or ":" in str(path):
+        for name in (member.name, member.link):
+            if leaves_folder(name) or ":" in name:
                 raise BuildError(
                     f"{origin} is refused: {member.name!r} would land outside the folder"
                 )

@@ -11,6 +11,7 @@ from platformdirs import user_data_path
 
 from pytest_d4r.devices.driver.device import DriverSetup
 from pytest_d4r.errors import UsageError
+from pytest_d4r.settings import Settings
 from pytest_d4r.support.digests import digest, file_digest
 from pytest_d4r.support.files import cache_root
 from pytest_d4r.support.tables import listing
@@ -31,9 +32,11 @@ class Zluda:
     def digest(self) -> str:
         return file_digest(self.library)
 
-    def private_cache(self, switches: Switches, cache_dir: Path | None) -> Path:
-        """ZLUDA's own key misses uncommitted patches, so each library gets its own folder."""
-        return cache_root(cache_dir) / "zluda" / digest(self.digest, switches.cache_key)
+    def cache_home(self, switches: Switches, settings: Settings) -> Path:
+        """The user's, or one for this library alone: ZLUDA's key misses uncommitted patches."""
+        if settings.cache_home:
+            return settings.cache_home
+        return cache_root(settings.cache_dir) / "zluda" / digest(self.digest, switches.cache_key)
 
     def driver_setup(self, switches: Switches, rocm: Path | None, cache_home: Path) -> DriverSetup:
         if rocm and not rocm.is_dir():

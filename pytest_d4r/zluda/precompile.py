@@ -52,7 +52,7 @@ def precompile(
     recheck: bool = True,
 ) -> list[ModuleOutcome]:
     """Without `recheck`, a module that our private cache holds is not loaded again."""
-    home = settings.cache_home or zluda.private_cache(switches, settings.cache_dir)
+    home = zluda.cache_home(switches, settings)
     target = cache_database(home)
     by_key = {database.module_key(module): module for module in modules}
     with exclusive(target.with_name(".d4r-precompile.lock")):

@@ -4,8 +4,8 @@ import json
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 
-from pytest_d4r.errors import InputError, UsageError
-from pytest_d4r.support.files import read_text, write_atomic
+from pytest_d4r.errors import UsageError
+from pytest_d4r.support.files import leaves_folder, write_atomic
 from pytest_d4r.support.tables import Table, listing
 
 RECORD_NAME = "d4r-install.json"
@@ -24,16 +24,11 @@ class Install:
         path = folder / RECORD_NAME
         if not path.is_file():
             return None
-        try:
-            root = Table({"": json.loads(read_text(path))}, str(path)).table("")
-        except (ValueError, RecursionError) as error:
-            raise InputError(
-                f"{path} is damaged ({error}). Delete the folder and install again."
-            ) from None
+        root = Table.read_json(path, "is damaged ({}). Delete the folder and install again.")
         root.check_version(_VERSION)
-        for name in map(PureWindowsPath, root.texts("files")):
-            if name.anchor or ".." in name.parts:
-                raise root.error("files", f"{name} is outside the install")
+        for name in root.texts("files"):
+            if leaves_folder(name):
+                raise root.error("files", f"{PureWindowsPath(name)} is outside the install")
         return cls(folder, root.text("source"), root.text("sha256"), root.texts("files"))
 
     def write(self) -> None:

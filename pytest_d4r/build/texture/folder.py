@@ -9,7 +9,7 @@ from pytest_d4r.binaries.amdgpu import read_code_object
 from pytest_d4r.build.texture.recipe import TextureRecipe
 from pytest_d4r.errors import BuildError, InputError
 from pytest_d4r.support.digests import file_sha256
-from pytest_d4r.support.files import read_text, write_atomic
+from pytest_d4r.support.files import write_atomic
 from pytest_d4r.support.tables import Table
 from pytest_d4r.zluda.overrides import KERNEL_LIST, read_kernel_list
 
@@ -23,15 +23,11 @@ class ObjectFolder:
         self.path = path
         self.info: dict[str, Any] = {}
         if (file := path / _INFO_NAME).exists():
-            try:
-                root = Table({"": json.loads(read_text(file))}, str(file)).table("")
-            except (ValueError, RecursionError) as error:
-                raise InputError(f"{file} is damaged ({error}). Build into a new folder.") from None
+            root = Table.read_json(file, "is damaged ({}). Build into a new folder.")
             root.check_version(_VERSION, default=1)
-            (
-                root.table("objects"),
-                [root.table("validations").table(key) for key in root.table("validations")],
-            )
+            root.table("objects")  # these raise unless they are tables
+            for key in (validations := root.table("validations")):
+                validations.table(key)
             self.info = dict(root.data)
 
     @property

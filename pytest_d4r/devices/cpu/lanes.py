@@ -50,11 +50,8 @@ class Batch:
 
     def describe(self, lane: int) -> str:
         block, thread = divmod(lane, self.block_lanes)
-        return describe_thread(self.launch, self.first_block + block, thread)
-
-
-def describe_thread(launch: Launch, block: int, thread: int) -> str:
-    return f"block {coordinates(block, launch.grid)}, thread {coordinates(thread, launch.block)}"
+        place = coordinates(self.first_block + block, self.launch.grid)
+        return f"block {place}, thread {coordinates(thread, self.launch.block)}"
 
 
 def coordinates(number: int, sides: tuple[int, int, int]) -> tuple[int, int, int]:

@@ -162,14 +162,10 @@ class Scheduler:
         arguments, moves = [read(lanes) for read in call.arguments], []
         for function, chosen in callees:
             routine = self._program.routines[function]
-            if len(place) > _DEEPEST_CALL or len(arguments) != len(routine.parameters):
-                too_deep = f"calls nest more than {_DEEPEST_CALL} deep"
-                problem = (
-                    too_deep
-                    if len(place) > _DEEPEST_CALL
-                    else f"{function.name} takes other parameters"
-                )
-                raise lanes.fault(chosen, problem)
+            if len(place) > _DEEPEST_CALL:
+                raise lanes.fault(chosen, f"calls nest more than {_DEEPEST_CALL} deep")
+            if len(arguments) != len(routine.parameters):
+                raise lanes.fault(chosen, f"{function.name} takes other parameters")
             inside = (*place, routine.segments[0])
             if (
                 self._batch.blocks > 1

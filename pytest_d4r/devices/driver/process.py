@@ -40,10 +40,6 @@ class WorkerProcess:
         threading.Thread(target=_collect, args=arguments, daemon=True).start()
 
     @property
-    def pid(self) -> int:
-        return self._process.pid
-
-    @property
     def is_alive(self) -> bool:
         return self._process.poll() is None
 

@@ -6,6 +6,7 @@ from pytest_d4r.devices.cpu.numerics.arrays import at_least, at_most
 from pytest_d4r.devices.cpu.numerics.formats import F16, F32, FORMATS, binade
 from pytest_d4r.launch import Array, Texture
 from pytest_d4r.launch.model import ADDRESS_MODES, NORMALIZED_COORDINATES, READ_AS_INTEGER
+from pytest_d4r.launch.texels import unpack_10_bits
 
 _WRAP, _CLAMP, _MIRROR, _BORDER = (ADDRESS_MODES[n] for n in ("wrap", "clamp", "mirror", "border"))
 _COORDINATE_STEPS = 2.0**21  # a normalized coordinate is cut to this many steps
@@ -60,9 +61,7 @@ class Sampling:
             if outside is not None:
                 raw[outside] = 0
         if self._shape.format.is_packed:
-            return (raw.view(np.uint32) >> np.array([0, 10, 20, 30], np.uint32) & 1023).astype(
-                np.uint16
-            )
+            return unpack_10_bits(raw.view(np.uint32))
         return raw.view(self._element.bits if self._element.is_float else self._element.dtype)
 
     def _words(self, stored: Array) -> Array:
