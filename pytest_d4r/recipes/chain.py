@@ -203,11 +203,12 @@ def _offered(step: RecipeStep, launch: Launch) -> dict[str, Any]:
     """What a reference may take as parameters: the launch's inputs, by name."""
     leaves = [leaf for argument in step.arguments for _, leaf in argument.leaves()]
     raw = {}
-    # A launch's textures have no names. It has one for each image and sampler, in this order.
-    textures = dict.fromkeys(
-        (leaf.value, leaf.sampler) for leaf in leaves if leaf.kind == "texture"
-    )
-    for (name, _), texture in zip(textures, launch.textures, strict=True):
+    # A launch's textures have no names. It has one for each image and sampler that is passed, in
+    # this order, and then one for each that is bound.
+    passed = dict.fromkeys((leaf.value, leaf.sampler) for leaf in leaves if leaf.kind == "texture")
+    names = [name for name, _ in passed]
+    names += [binding.value for binding in step.bindings if binding.kind == "texture"]
+    for name, texture in zip(names, launch.textures, strict=True):
         if not texture.window:
             raw[name] = texture.data.array
     raw |= {name: _before(source).array for name, source in _named(launch).items()}

@@ -15,6 +15,7 @@ from pytest_d4r.errors import InputError, UsageError
 from pytest_d4r.launch import Module, Tolerance
 from pytest_d4r.ptx.names import instances_among
 from pytest_d4r.recipes.arguments import Argument, parse_arguments
+from pytest_d4r.recipes.bindings import parse_bindings
 from pytest_d4r.recipes.functions import UserFunction, existing_file
 from pytest_d4r.recipes.matrix import combinations, substitute
 from pytest_d4r.recipes.modules import forget_modules
@@ -42,6 +43,7 @@ class RecipeStep:
     block: tuple[int, int, int]
     shared_bytes: int
     arguments: tuple[Argument, ...]
+    bindings: tuple[Argument, ...]
     resources: Mapping[str, Resource]
     values: Mapping[str, Any]  # the matrix's, and `frame`
     reference: UserFunction | None
@@ -236,12 +238,13 @@ def _pass(named: Table, key: str) -> passes.Pass:
 def _step(
     table: Table, sequence: int, resources: Mapping[str, Resource], values: Mapping[str, Any]
 ) -> RecipeStep:
-    table.only(*_LAUNCH_KEYS, "lanes", "tolerances")
+    table.only(*_LAUNCH_KEYS, "lanes", "tolerances", "bind")
     tolerances = table.table("tolerances").only(*resources)
     grid = _sides(table, "grid")
     block = _sides(table, "block")
     shared_bytes = table.integer("shared", 0)
     check_shape(grid, block, shared_bytes, f"{table.source}: {table.place}")
+    arguments = parse_arguments(table.array("args"), resources)
     return RecipeStep(
         where=table,
         sequence=sequence,
@@ -249,7 +252,8 @@ def _step(
         grid=grid,
         block=block,
         shared_bytes=shared_bytes,
-        arguments=parse_arguments(table.array("args"), resources),
+        arguments=arguments,
+        bindings=parse_bindings(table.table("bind"), resources, arguments),
         resources=resources,
         values=values,
         reference=UserFunction.named(table, "reference") if "reference" in table else None,

@@ -9,6 +9,7 @@ from pytest_d4r.launch.consistency import inconsistencies
 from pytest_d4r.launch.relocation import Relocation
 from pytest_d4r.ptx.syntax import Function, Variable
 from pytest_d4r.recipes.arguments import Argument, lay_out
+from pytest_d4r.recipes.bindings import check_declared
 from pytest_d4r.recipes.recipe import RecipeStep
 from pytest_d4r.recipes.resources import Resource, Target
 from pytest_d4r.recipes.variables import declaration, initial_bytes, module_variables
@@ -79,15 +80,17 @@ class Assembly:
         self._builder = LaunchBuilder()
         self._indexes: dict[tuple[str, bool], int] = {}  # by name, and whether it is undeclared
         self._images: dict[tuple[str, str, Sampler | None], int] = {}
-        self._unfollowed: list[
-            tuple[int, HeldData]
-        ] = []  # buffers whose pointers are yet to be stored
+        # Buffers whose pointers are yet to be stored.
+        self._unfollowed: list[tuple[int, HeldData]] = []
 
     def launch(self, module: Module, entry: Function, undeclared: Iterable[Variable]) -> Launch:
         step = self._step
         size, placed = lay_out(step.arguments, entry, step.where)
         for offset, argument in placed:
             self._pass(offset, argument)
+        for binding in step.bindings:
+            check_declared(binding, module)
+            self._image(binding, reference=binding.key)
         for resource in step.resources.values():
             if resource.symbol:
                 self._buffer(resource.name)
@@ -155,7 +158,7 @@ class Assembly:
             add = self._undeclared if target.is_undeclared else self._buffer
             self._builder.store_pointer(holder, offset, add(target.name), target.delta)
 
-    def _image(self, argument: Argument) -> int:
+    def _image(self, argument: Argument, *, reference: str = "") -> int:
         resource = self._step.resources[argument.value]
         assert resource.image
         assert argument.sampler
@@ -163,9 +166,15 @@ class Assembly:
             if argument.kind == "surface":
                 raise argument.where.error(argument.key, "a surface cannot lie over a buffer")
             window = Window(self._buffer(over.name), over.delta, resource.pitch)
-            return self._builder.add_texture(resource.image, window, argument.sampler)
+            return self._builder.add_texture(
+                resource.image, window, argument.sampler, reference=reference
+            )
         data = self._state.of(resource, self._step).data
         if argument.kind == "texture":
-            return self._builder.add_texture(resource.image, data, argument.sampler)
+            return self._builder.add_texture(
+                resource.image, data, argument.sampler, reference=reference
+            )
         before = data if data.any() else None
-        return self._builder.add_surface(resource.image, before, name=resource.name)
+        return self._builder.add_surface(
+            resource.image, before, name=resource.name, reference=reference
+        )
