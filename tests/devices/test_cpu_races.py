@@ -13,7 +13,7 @@ from benchmarks.races import (
     kernels_of,
     launch_of,
 )
-from pytest_d4r.devices.cpu import device, stamps
+from pytest_d4r.devices.cpu import backlog, device, stamps
 from pytest_d4r.devices.cpu.access_kinds import AccessKind
 from pytest_d4r.devices.cpu.device import CpuDevice
 from pytest_d4r.devices.cpu.regions import MemoryRegion
@@ -64,8 +64,9 @@ def test_the_check_changes_no_result_and_is_off_by_default(module):
     assert CpuDevice().run(launch_of(module, "racy_flip")).allocations[0].view(np.int32)[0] == 256
 
 
-def finding_in(body, block=32):
-    return finding(kernels.launch_of(body, np.zeros(256, np.uint32), block, preamble=SHARED))
+def finding_in(body, block=32, blocks=1):
+    words = np.zeros(256, np.uint32)
+    return finding(kernels.launch_of(body, words, block=block, blocks=blocks, preamble=SHARED))
 
 
 def test_a_race_names_both_lines_and_both_threads():
@@ -78,6 +79,49 @@ def test_a_race_names_both_lines_and_both_threads():
         f"(7, 0, 0) at line {kernels.FIRST_LINE} (st.shared.u32 [r3], r0;)\n"
         "    @p0 ld.shared.u32 r8, [s+28];"
     )
+
+
+@pytest.mark.parametrize("most_loads", [1, 256])
+@pytest.mark.parametrize(("byte", "is_race"), [(15, False), (16, True), (23, True), (24, False)])
+def test_a_load_is_remembered_for_a_much_later_store(monkeypatch, most_loads, byte, is_race):
+    monkeypatch.setattr(backlog, "_MOST_LOADS", most_loads)
+    monkeypatch.setattr(device, "BATCH_LANES", 32)
+    body = f"""setp.eq.u32 p0, r0, 0; @p0 ld.global.u64 w0, [base+16];
+        ld.global.u32 r8, [at+256]; st.global.u32 [at+512], r8; bar.sync 0;
+        setp.eq.u32 p0, r0, 32; @p0 st.global.u8 [base+{byte}], 1;"""
+    assert ("this store and the load" in finding_in(body, blocks=2)) == is_race
+
+
+@pytest.mark.parametrize("byte", [16, 23, 512])
+def test_a_store_is_remembered_to_its_last_byte(byte):
+    body = f"""setp.eq.u32 p0, r0, 0; @p0 st.global.u64 [base+16], 1;
+        @p0 st.global.u8 [base+512], 1; @p0 st.global.u8 [base+256], 1; bar.sync 0;
+        setp.eq.u32 p0, r0, 32; @p0 ld.global.u8 r8, [base+{byte}];"""
+    assert "this load and the store" in finding_in(body, blocks=2)
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ("ld.shared.u32 r8, [s]", "st.shared.u32 [s], 2"),
+        ("st.shared.u32 [s], 2", "ld.shared.u32 r8, [s]"),
+    ],
+)
+def test_the_barrier_of_one_block_orders_nothing_in_another(first, second):
+    """Block 1 spins until block 0 has passed its barrier."""
+    body = f"""st.shared.u32 [s], 1; bar.sync 0; setp.eq.u32 p0, r0, 32; @p0 {first};
+        setp.lt.u32 p1, r0, 32; @p1 bar.sync 0; @p1 st.volatile.global.u32 [base], 1;
+        again: ld.volatile.global.u32 r7, [base]; setp.eq.u32 p0, r7, 0; @p0 bra again;
+        setp.eq.u32 p0, r0, 33; @p0 {second};"""
+    assert "a race on byte 0 of shared memory" in finding_in(body, blocks=2)
+
+
+def test_a_load_of_memory_that_was_freed_is_forgotten(monkeypatch):
+    monkeypatch.setattr(device, "BATCH_LANES", 32)
+    heap = ".extern .func (.param .b64 p) malloc(.param .b64 n); .extern .func free(.param .b64 p);"
+    body = """call (w0), malloc, (4); add.u32 r8, r0, 1; st.u32 [w0], r8; ld.u32 r8, [w0];
+        call free, (w0);"""
+    assert not finding(kernels.launch_of(body, b"", block=1, blocks=2, preamble=heap))
 
 
 def test_a_read_of_what_nothing_wrote_names_the_byte():

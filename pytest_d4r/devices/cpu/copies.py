@@ -6,7 +6,7 @@ import numpy as np
 
 from pytest_d4r.devices.cpu.access_kinds import AccessKind
 from pytest_d4r.devices.cpu.lanes import LaneSet
-from pytest_d4r.devices.cpu.shadows import Mark, Shadow
+from pytest_d4r.devices.cpu.shadows import Mark, Shadow, Span
 from pytest_d4r.devices.cpu.stamps import Accessors, History
 from pytest_d4r.launch import Array
 
@@ -15,6 +15,7 @@ class _Copy(NamedTuple):
     time: int
     shadow: Shadow
     size: int  # of a cell at that time
+    span: Span
     # For each lane whose part has yet to land:
     ids: Array
     indices: Array
@@ -29,7 +30,7 @@ class Copies:
         self._open_group = np.zeros(lane_count, np.int64)  # how many a lane has committed
         self.pending: list[_Copy] = []
 
-    def start(self, who: Accessors) -> None:
+    def start(self, who: Accessors, span: Span) -> None:
         now = self._history.now
         who.shadow.of(Mark.COPY)[0][who.cells] = who.stamps + now
         self.pending.append(
@@ -37,6 +38,7 @@ class Copies:
                 time=now,
                 shadow=who.shadow,
                 size=who.shadow.cell_bytes,
+                span=span,
                 ids=who.ids,
                 indices=who.cells,
                 groups=self._open_group[who.ids],
@@ -68,6 +70,7 @@ class Copies:
         for cells in copy.shadow.cells(copy.indices, copy.size):
             copy.shadow.of(Mark.COPY)[0][cells] = 0
             copy.shadow.of(AccessKind.STORE)[0][cells] = stamps
+        copy.shadow.note_store(copy.span)
 
     def check(self, who: Accessors, changes: Array | None) -> None:
         """`changes` says, for a store, whose value differs from the cell's."""

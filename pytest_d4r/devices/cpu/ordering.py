@@ -46,8 +46,10 @@ class Ordering:
     def precedes(self, ids: Array, *, blocks: Array, threads: Array, times: Array) -> Array:
         """Whether each access, by a thread of a block of the launch, is in the past of its lane."""
         batch = self._batch
-        own_block, own_thread = np.divmod(ids, batch.block_lanes)
-        known = np.maximum(self._of_block[own_block], self._of_warps[ids // WARP, threads // WARP])
+        own_block = ids // batch.block_lanes
+        own_thread = ids - own_block * batch.block_lanes  # much faster than `%`
+        by_warps = self._of_warps.take((ids // WARP) * self._block_warps + threads // WARP)
+        known = np.maximum(self._of_block.take(own_block), by_warps)
         if self._has_partial_syncs:
             in_warp = threads // WARP == own_thread // WARP
             known = np.maximum(known, self._of_lanes[ids, threads % WARP] * in_warp)

@@ -4,8 +4,6 @@ Each cell of memory has a shadow, which holds stamps of the accesses to it. A ne
 against those that conflict with it, and `Ordering` says whether they are in its past.
 """
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from pytest_d4r.devices.cpu.access_kinds import (
@@ -18,13 +16,14 @@ from pytest_d4r.devices.cpu.access_kinds import (
     Semantics,
     semantics_of,
 )
+from pytest_d4r.devices.cpu.backlog import Backlog
 from pytest_d4r.devices.cpu.copies import Copies
 from pytest_d4r.devices.cpu.lanes import Blocks, LaneSet
 from pytest_d4r.devices.cpu.ordering import Ordering
 from pytest_d4r.devices.cpu.regions import Access, MemoryRegion
-from pytest_d4r.devices.cpu.shadows import Shadow
+from pytest_d4r.devices.cpu.shadows import Shadow, Span
 from pytest_d4r.devices.cpu.signals import Signals
-from pytest_d4r.devices.cpu.stamps import Accessors, History
+from pytest_d4r.devices.cpu.stamps import Accessors, History, WholeAccess
 from pytest_d4r.launch import Array
 from pytest_d4r.ptx.parser import ParsedModule
 from pytest_d4r.ptx.waits import Waits
@@ -35,6 +34,7 @@ class RaceCheck:
 
     def __init__(self, parsed: ParsedModule, first: Blocks) -> None:
         self._history = History(parsed, first)
+        self._backlog = Backlog(self._history)
         self._waits = Waits(parsed)
         self._signals = Signals(self._history, self._waits)
         self._shadows: dict[MemoryRegion, Shadow] = {}
@@ -47,6 +47,7 @@ class RaceCheck:
         self._batch = batch
         self._history.start_batch(batch)
         self.copies = Copies(self._history, batch.size)
+        self._backlog.drop_shared()
         self._shadows = {
             region: shadow for region, shadow in self._shadows.items() if not region.is_shared
         }
@@ -54,12 +55,23 @@ class RaceCheck:
         self._has_agreed = np.zeros(batch.size, bool)
 
     def sync_blocks(self, blocks: Array | slice) -> None:
+        """`blocks` are distinct numbers, or a slice of the whole batch."""
         self._history.sync_blocks(blocks)
         self._has_agreed.reshape(self._batch.blocks, -1)[blocks] = False
+        if isinstance(blocks, slice) or len(blocks) == self._batch.blocks:
+            self._settle_shared_memory()
+
+    def _settle_shared_memory(self) -> None:
+        """Once every block has passed a barrier, nothing there can race with what came before."""
+        self._backlog.drop_shared()
+        for region, shadow in self._shadows.items():
+            if region.is_shared:
+                shadow.stored = None
 
     def forget(self, region: MemoryRegion, start: int, size: int) -> None:
         """Freed memory is new to its next owner."""
         if shadow := self._shadows.get(region):
+            self._backlog.record_within(shadow, Span(start, start + size))
             shadow.forget(start, size)
 
     def read(self, lanes: LaneSet, access: Access, size: int, *, changes: bool = False) -> None:
@@ -67,19 +79,24 @@ class RaceCheck:
         if not (semantics := self._begin(lanes, access.region)):
             return
         kind = semantics.writing if changes else semantics.reading
-        for who in self._accessors(lanes, access, size=size, kind=kind):
+        whole = self._whole_access(lanes, access, size=size, kind=kind)
+        rivals = self._rivals_of(whole)
+        for who in whole.by_cell():
             if semantics.acquires:
                 self._signals.acquire(who)
             if access.region.is_shared:
                 self._check_written(who)
             elif not semantics.is_coherent:
                 self._check_never_written(who)
-            self._check(who, changes=None)
-            self._history.record(who)
+            self._check(who, rivals, changes=None)
+            if kind is not AccessKind.LOAD:
+                self._history.record(who, time=whole.time)
             if kind in ATOMIC_STORES:
                 self._check_scopes(who)
                 self._signals.check_atomic(who)
                 self._signals.wrote(who)
+        if kind is AccessKind.LOAD:
+            self._backlog.add(whole)
 
     def wrote(self, lanes: LaneSet, access: Access, before: Array, records: Array) -> None:
         """A store of `records`, which has just replaced `before`."""
@@ -93,9 +110,11 @@ class RaceCheck:
             differs: Array = access.region.data.view(records.dtype)[access.indices] != records
             return differs
 
-        for who in self._accessors(lanes, access, size=records.itemsize, kind=kind):
-            self._check(who, changes)
-            self._history.record(who)
+        whole = self._whole_access(lanes, access, size=records.itemsize, kind=kind)
+        rivals = self._rivals_of(whole)
+        for who in whole.by_cell():
+            self._check(who, rivals, changes)
+            self._history.record(who, time=whole.time)
             if kind is not AccessKind.STORE:
                 self._signals.wrote(who)
             elif self._share_cells(who):
@@ -103,7 +122,9 @@ class RaceCheck:
             if kind is AccessKind.VOLATILE_STORE:
                 self._signals.check_store(who, changes=changes, lost=lost())
             if semantics.is_asynchronous:
-                self.copies.start(who)
+                self.copies.start(who, whole.span)
+        if kind is AccessKind.STORE:
+            whole.shadow.note_store(whole.span)
 
     def _begin(self, lanes: LaneSet, region: MemoryRegion) -> Semantics | None:
         """None for memory in which there can be no race."""
@@ -119,28 +140,43 @@ class RaceCheck:
             return semantics._replace(reading=AccessKind.ATOMIC_LOAD)
         return semantics
 
-    def _accessors(
+    def _whole_access(
         self, lanes: LaneSet, access: Access, *, size: int, kind: AccessKind
-    ) -> Iterator[Accessors]:
-        """Once for each cell that a lane's access covers."""
+    ) -> WholeAccess:
         if access.region not in self._shadows:
             self._shadows[access.region] = Shadow(access.region, size)
-        shadow = self._shadows[access.region]
         ids = lanes.ids[access.positions]
-        stamps = self._history.stamps_of(ids)
         indices = access.indices
+        span = Span(int(indices.min()) * size, (int(indices.max()) + 1) * size)
         if len(indices) != len(ids):  # all lanes share one address
             indices = indices.repeat(len(ids))
-        for cells in shadow.cells(indices, size):
-            yield Accessors(ids=ids, stamps=stamps, kind=kind, shadow=shadow, cells=cells)
+        return WholeAccess(
+            ids=ids,
+            stamps=self._history.stamps_of(ids),
+            time=self._history.now,
+            kind=kind,
+            shadow=self._shadows[access.region],
+            indices=indices,
+            size=size,
+            span=span,
+        )
 
-    def _check(self, who: Accessors, changes: Array | None) -> None:
+    def _rivals_of(self, whole: WholeAccess) -> list[AccessKind]:
+        """The kinds of earlier access that it might race with. Their stamps are then up to date."""
+        shadow = whole.shadow
+        rivals = list(CONFLICTS[whole.kind])
+        if AccessKind.LOAD in rivals:
+            self._backlog.record_within(shadow, whole.span)
+        if not (shadow.stored and shadow.stored.overlaps(whole.span)):
+            rivals.remove(AccessKind.STORE)
+        return [kind for kind in rivals if kind in shadow.stamps]
+
+    def _check(self, who: Accessors, rivals: list[AccessKind], changes: Array | None) -> None:
         """`changes` says, for a store, whose value differs from the cell's."""
         if self.copies.pending:
             self.copies.check(who, changes)
-        for kind in CONFLICTS[who.kind]:
-            if kind in who.shadow.stamps:
-                self._check_against(who, kind, changes)
+        for kind in rivals:
+            self._check_against(who, kind, changes)
 
     def _check_against(self, who: Accessors, kind: AccessKind, changes: Array | None) -> None:
         are_all_past = True
@@ -204,6 +240,8 @@ class RaceCheck:
 
     def _share_cells(self, who: Accessors) -> bool:
         """Whether some lanes of the plain store that was just recorded have one cell."""
+        if (who.cells[1:] > who.cells[:-1]).all():  # the usual case, which is quick to tell
+            return False
         kept = who.shadow.highest(AccessKind.STORE, who.cells)
         return bool((kept != who.stamps + self._history.now).any())
 

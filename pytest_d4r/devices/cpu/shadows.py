@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from enum import Enum, auto
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,6 +20,16 @@ class Mark(Enum):
     COPY = auto()  # the asynchronous copy that has yet to land there
 
 
+class Span(NamedTuple):
+    """The bytes of a region from `start` up to `stop`."""
+
+    start: int
+    stop: int
+
+    def overlaps(self, other: "Span") -> bool:
+        return self.start < other.stop and other.start < self.stop
+
+
 class Shadow:
     """Of one region. Its cells are as large as the smallest access so far.
 
@@ -32,6 +43,12 @@ class Shadow:
         self.region = region
         # For most kinds: the highest stamps, and then the highest with block and thread inverted.
         self.stamps: dict[AccessKind | Mark, list[Array]] = {}
+        # Around all plain stores that a later access might race with. Outside it, none is checked.
+        self.stored: Span | None = None
+
+    def note_store(self, span: Span) -> None:
+        known = self.stored or span
+        self.stored = Span(min(known.start, span.start), max(known.stop, span.stop))
 
     def of(self, kind: AccessKind | Mark) -> list[Array]:
         if kind not in self.stamps:

@@ -13,7 +13,7 @@ import numpy as np
 from pytest_d4r.devices.cpu.access_kinds import AccessKind
 from pytest_d4r.devices.cpu.lanes import Blocks, LaneFault, coordinates
 from pytest_d4r.devices.cpu.ordering import Ordering
-from pytest_d4r.devices.cpu.shadows import Shadow
+from pytest_d4r.devices.cpu.shadows import Shadow, Span
 from pytest_d4r.errors import DeviceError
 from pytest_d4r.launch import Array
 from pytest_d4r.ptx.parser import ParsedModule
@@ -25,7 +25,6 @@ _EPOCH_SHIFT = _TIME_BITS + _THREAD_BITS
 _STAMP_BITS = 63
 TIME = (1 << _TIME_BITS) - 1
 _THREAD = (1 << _THREAD_BITS) - 1
-_LOWEST = 1  # among a kind's arrays of stamps
 
 
 class Race(LaneFault):
@@ -48,6 +47,25 @@ class Accessors(NamedTuple):
         region = self.shadow.region
         byte = self.cells[position] * self.shadow.cell_bytes % region.stride
         return f"byte {byte:,} of {region.name}"
+
+
+class WholeAccess(NamedTuple):
+    """As `Accessors`, but each lane reaches `size` bytes, which may be several cells."""
+
+    ids: Array
+    stamps: Array
+    time: int
+    kind: AccessKind
+    shadow: Shadow
+    indices: Array  # in units of `size`
+    size: int
+    span: Span
+
+    def by_cell(self) -> Iterator[Accessors]:
+        for cells in self.shadow.cells(self.indices, self.size):
+            yield Accessors(
+                ids=self.ids, stamps=self.stamps, kind=self.kind, shadow=self.shadow, cells=cells
+            )
 
 
 class Kept(NamedTuple):
@@ -75,8 +93,9 @@ class History:
     def start_batch(self, batch: Blocks) -> None:
         self._batch = batch
         self.ordering = Ordering(batch, self.ordering)
-        blocks, threads = np.divmod(np.arange(batch.size), batch.block_lanes)
-        self._stamps = ((blocks + batch.first_block) << self._block_shift) | (threads << _TIME_BITS)
+        blocks = (np.arange(batch.blocks) + batch.first_block) << self._block_shift
+        threads = np.arange(batch.block_lanes) << _TIME_BITS
+        self._stamps = (blocks[:, None] | threads).reshape(-1)
         self._epochs = np.zeros(batch.blocks, np.int64)
 
     def sync_blocks(self, blocks: Array | slice) -> None:
@@ -110,8 +129,8 @@ class History:
         lanes: Array = (blocks - self._batch.first_block) * self._batch.block_lanes + threads
         return lanes
 
-    def record(self, who: Accessors) -> None:
-        stamps = who.stamps + self.now
+    def record(self, who: Accessors, time: int) -> None:
+        stamps = who.stamps + time
         if who.kind is AccessKind.STORE:
             who.shadow.of(who.kind)[0][who.cells] = stamps
             return
@@ -121,14 +140,19 @@ class History:
         np.maximum.at(lowest, who.cells, stamps)
 
     def kept(self, who: Accessors, kind: AccessKind) -> Iterator[Kept]:
-        """Each set of stamps that the cells keep of a kind."""
-        for position, stamps in enumerate(who.shadow.stamps.get(kind, ())):
-            earlier = stamps.take(who.cells, mode="clip")
-            if earlier.any():
-                is_used = earlier != 0
-                if position == _LOWEST:
-                    earlier ^= self._inverted
-                yield Kept(earlier, is_used)
+        """The highest threads' stamps of a kind, and then the lowest threads' if they differ."""
+        if kind not in who.shadow.stamps:
+            return
+        highest = who.shadow.highest(kind, who.cells)
+        is_used = highest != 0
+        if not is_used.any():
+            return
+        yield Kept(highest, is_used)
+        if kind is not AccessKind.STORE:
+            lowest = who.shadow.of(kind)[1].take(who.cells, mode="clip")
+            lowest ^= self._inverted
+            if (is_used & (lowest != highest)).any():
+                yield Kept(lowest, is_used)
 
     def are_from_other_blocks(self, who: Accessors, earlier: Array) -> Array:
         others: Array = (earlier ^ who.stamps) >= (1 << self._block_shift)
