@@ -13,7 +13,7 @@ its rows, which says which build made each one. ZLUDA does not look at that tabl
 """
 
 import sqlite3
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -72,28 +72,26 @@ class Cache:
 
     def rows(self, keys: Collection[str] | None = None) -> list[Row]:
         """The rows of these texts, or all."""
+        return self._select(keys)
+
+    def holds(self, key: str) -> bool:
+        """Whether this text has a row. No code is read."""
+        return bool(self._select([key], only=["hash"]))
+
+    def _select(self, keys: Collection[str] | None, only: Sequence[str] = ()) -> list[Row]:
+        """With `only`, the rows have just those columns."""
         found = []
         for file in self.files:
             with _opened(file) as database:
                 if not (table := _table(database)):
                     continue
-                columns = _columns(database, table)
+                columns = only or _columns(database, table)
                 query = f"select {_quoted(columns)} from {table}"
                 if keys is not None:
                     query += f" where hash in ({_marks(keys)})"
                 for values in database.execute(query, tuple(keys or ())):
                     found.append(Row(file, dict(zip(columns, values, strict=True))))
         return found
-
-    def holds(self, key: str) -> bool:
-        """Whether this text has a row. No code is read."""
-        for file in self.files:
-            with _opened(file) as database:
-                if not (table := _table(database)):
-                    continue
-                if database.execute(f"select 1 from {table} where hash = ?", (key,)).fetchone():
-                    return True
-        return False
 
     def rows_made_by(self, build: str, keys: Collection[str]) -> list[Row]:
         """Only the rows that hold the very code that `put` was told this build had made."""

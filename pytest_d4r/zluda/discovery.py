@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 
 from platformdirs import user_data_path
@@ -21,7 +21,7 @@ from pytest_d4r.zluda.layout import DRIVERS, load_order
 from pytest_d4r.zluda.linking import linked_llvm
 from pytest_d4r.zluda.record import Install
 from pytest_d4r.zluda.switches import EXTRA_BC, NATIVE_DIR, Switches
-from pytest_d4r.zluda.turns import turn_to_load
+from pytest_d4r.zluda.turns import Turns
 
 D4R_VARIABLES = ("D4R_ZLUDA_LIBCUDA", "D4R_ZLUDA_DIR")  # with which d4r names its build
 _WINDOWS = sys.platform == "win32"
@@ -90,7 +90,7 @@ class Zluda:
             digest=self.digest,
             reload_modules=bool(switches.get(NATIVE_DIR)),
             image_of=isolation.image_of,
-            turn_to_load=partial(turn_to_load, isolation.cache),
+            turn_to_load=Turns(isolation.cache).to_load,
         )
 
     def _isolation(self, switches: Switches, cache_home: Path) -> Isolation:

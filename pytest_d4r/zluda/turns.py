@@ -18,15 +18,31 @@ _LONGEST_WAIT_SECONDS = 30  # the holder may be stopped in a debugger
 _POLL_SECONDS = 0.002
 
 
-@contextmanager
-def turn_to_load(private: Cache, image: bytes) -> Iterator[None]:
-    """Only the load of a cached image keeps its turn, so that compiles still run side by side."""
-    cache = private if private.has_folder else system_cache()
-    with ExitStack() as turn:
-        # A load without a turn may cost time, but it gives the same code.
-        with suppress(Timeout, D4rError):
-            lock = exclusive(private.home / "load.lock")
-            turn.enter_context(lock.acquire(_LONGEST_WAIT_SECONDS, _POLL_SECONDS))
+class Turns:
+    """For one device. A lone worker takes turns too, since another run may share its cache."""
+
+    def __init__(self, private: Cache) -> None:
+        self._private = private
+        # A module with variables is loaded anew for each launch, and a look-up costs a third as
+        # much as that load. A wrong entry here only makes others wait for one compile.
+        self._cached: set[int] = set()  # Python's hash of each image that was seen to have a row
+
+    @contextmanager
+    def to_load(self, image: bytes) -> Iterator[None]:
+        """Only the load of a cached image keeps its turn, so compiles still run side by side."""
+        with ExitStack() as turn:
+            # A load without a turn may cost time, but it gives the same code.
+            with suppress(Timeout, D4rError):
+                lock = exclusive(self._private.home / "load.lock")
+                turn.enter_context(lock.acquire(_LONGEST_WAIT_SECONDS, _POLL_SECONDS))
+                if not self._is_cached(image):
+                    turn.close()
+            yield
+
+    def _is_cached(self, image: bytes) -> bool:
+        if hash(image) not in self._cached:
+            cache = self._private if self._private.has_folder else system_cache()
             if not cache.holds(text_key(image)):
-                turn.close()
-        yield
+                return False
+            self._cached.add(hash(image))
+        return True

@@ -14,7 +14,7 @@ from pytest_d4r.zluda.database import Cache
 from pytest_d4r.zluda.discovery import Zluda
 from pytest_d4r.zluda.precompile import PrecompileOptions, precompile
 from pytest_d4r.zluda.switches import Switches
-from pytest_d4r.zluda.turns import turn_to_load
+from pytest_d4r.zluda.turns import Turns
 from tests import samples
 
 MODULE = Module(samples.numbered_module(0), "a module")
@@ -48,10 +48,16 @@ def test_neither_compiles_a_cached_module_again(zluda, monkeypatch, has_own_cach
     assert len(Path("journal").read_text().split()) == 1
 
 
-def test_a_compile_keeps_nobody_waiting(zluda):
+def test_only_a_cached_image_keeps_its_turn_and_it_is_looked_up_once(zluda):
     cache = Cache(precompiled_home(zluda))
     rival = FileLock(cache.home / "load.lock", timeout=0)
-    with turn_to_load(cache, MODULE.image), pytest.raises(Timeout):
+    turns = Turns(cache)
+    with turns.to_load(MODULE.image), pytest.raises(Timeout):
         rival.acquire()
-    with turn_to_load(cache, b"a text that has no row"), rival:
+    with turns.to_load(b"a text that has no row"), rival:
         assert rival.is_locked
+
+    # A second load takes its turn without opening the cache, so it does not see the row go.
+    cache.clear()
+    with turns.to_load(MODULE.image), pytest.raises(Timeout):
+        rival.acquire()
