@@ -70,6 +70,9 @@ class View:
     def end(self) -> int:
         return self.address + self.array.nbytes
 
+    def overlaps(self, other: "View") -> bool:
+        return self.address < other.end and other.address < self.end
+
 
 @dataclass
 class Buffer:
@@ -101,14 +104,32 @@ class Buffer:
         return tuple(dict.fromkeys(regions))
 
     def update(self, after: Array) -> None:
-        is_writable = any(view.array.flags.writeable for view in self.views)
-        for each in self.wholes if is_writable else ():
-            if each.array.flags.writeable:
-                bytes_of(each.array)[:] = after[self._place(each)]
+        """The checks come first, since a writable array may be the memory of a read-only one."""
         for view in self.views:
-            update(view.array, after[self._place(view)], view.name)
+            if self._is_forbidden_change(view, after):
+                raise UsageError(self._changed_read_only(view))
+        if any(view.array.flags.writeable for view in self.views):
+            for each in self.wholes + self.views:
+                if each.array.flags.writeable:
+                    bytes_of(each.array)[:] = after[self._place(each)]
         if not np.array_equal(self.contents(), after[: self.end - self.start]):
             raise UsageError(f"the kernel changed memory around {self.name}, which is read-only")
+
+    def _is_forbidden_change(self, view: View, after: Array) -> bool:
+        if view.array.flags.writeable:
+            return False
+        return not np.array_equal(bytes_of(view.array), after[self._place(view)])
+
+    def _changed_read_only(self, view: View) -> str:
+        message = f"the kernel changed {view.name}, which is read-only"
+        for other in self.views:
+            # The outputs do not show through which of two pointers a kernel wrote.
+            if other.array.flags.writeable and other.overlaps(view):
+                return (
+                    f"{message} and shares memory with {other.name}. If the kernel works in "
+                    "place, pass both as writable"
+                )
+        return message
 
 
 def buffers_of(views: Iterable[View]) -> list[Buffer]:

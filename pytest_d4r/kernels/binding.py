@@ -173,7 +173,7 @@ class Binding:
         apart = [*self._variables.values(), *(view for _, view in self._surfaces.values())]
         for view in apart:
             for other in (*apart, *(each for _, each in self._pointers)):
-                if other is not view and view.address < other.end and other.address < view.end:
+                if other is not view and view.overlaps(other):
                     raise UsageError(
                         f"{view.name} and {other.name} share memory, which on a device they "
                         "cannot. Pass a copy for one of them"

@@ -52,6 +52,26 @@ def test_arrays_over_one_memory_alias(kernel, other):
     assert x.tolist() == [8, 9]
 
 
+@pytest.mark.parametrize(
+    ("start", "ending"), [(1, "read-only$"), (0, "shares memory with argument 2. If the kernel")]
+)
+def test_a_writable_view_hides_no_write_to_a_read_only_one(factory, start, ending):
+    x = np.array([3, 9], "i4")
+    locked = x[:1]
+    locked.flags.writeable = False
+    with pytest.raises(D4rError, match=f"changed argument 1, which is .*{ending}"):
+        factory()(SOURCE, "twice")[1, 1](locked, x[start:])
+    assert x.tolist() == [3, 9]
+
+
+def test_a_kernel_may_write_beside_a_read_only_view(factory):
+    x = np.array([3, 9], "f4")
+    locked = x[:1]
+    locked.flags.writeable = False
+    factory()(SOURCE, "scale<float, 4>")[1, 1](2, locked, x[1:])
+    assert x.tolist() == [3, 6]
+
+
 def test_scalars_take_the_types_of_the_signature(kernel):
     out = np.zeros(5)
     kernel(SOURCE, "scalars")[1, 1](True, np.int64(-3), 2**32 - 1, -(2**40), 1, out)
