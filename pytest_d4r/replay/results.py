@@ -22,6 +22,10 @@ from pytest_d4r.verdict.outcome import Verdict
 from pytest_d4r.verdict.result import MovementResult, OutputResult, Result
 from pytest_d4r.verdict.words import FAILING_STATES
 
+# How to give a type to bytes that have none.
+_TYPE_A_LAUNCH = "give it one in d4r.toml"
+_TYPE_A_CALL = "pass it as an array of numbers, and a variable as such an array in `symbols`"
+
 
 def result_of(examination: Examination, verdict: Verdict | None, test: str = "") -> Result:
     """With no verdict, it holds what the steps so far have shown. It takes no further step."""
@@ -46,17 +50,18 @@ def result_of(examination: Examination, verdict: Verdict | None, test: str = "")
             offsets=offset_options(launch, settings),
             supplies=_supplies(examination, launch),
         )
+    how_to_type = _TYPE_A_CALL if case.option == CALL else _TYPE_A_LAUNCH
     if replayed := taken.get("replayed"):
         result = replace(
             result,
             notes=replayed.notes + result.notes,
-            outputs=output_results(replayed.comparison),
+            outputs=output_results(replayed.comparison, how_to_type),
             compile_seconds=replayed.compile_seconds,
             kernel_seconds=replayed.kernel_seconds,
         )
     if verdict:
         evidence = examination.evidence
-        result = _with_baseline(with_verdict(result, evidence, verdict), evidence)
+        result = _with_baseline(with_verdict(result, evidence, verdict), evidence, how_to_type)
     if times := examination.kernel_times:
         result = replace(result, kernel_seconds=min(times), median_kernel_seconds=median(times))
     return result
@@ -103,13 +108,13 @@ def _limits(envelope: Envelope) -> dict[tuple[str, str], str]:
     return limits
 
 
-def _with_baseline(result: Result, evidence: Evidence) -> Result:
+def _with_baseline(result: Result, evidence: Evidence, how_to_type: str) -> Result:
     baseline = evidence.baseline
     if not (baseline and baseline.comparison):
         return result
     return replace(
         result,
-        baseline_outputs=output_results(baseline.comparison),
+        baseline_outputs=output_results(baseline.comparison, how_to_type),
         movements=tuple(map(_movement_result, baseline.movements)),
         kernel_seconds=evidence.kernel_seconds,
         baseline_kernel_seconds=baseline.kernel_seconds,
@@ -137,11 +142,13 @@ def _movement_result(movement: Movement) -> MovementResult:
     return MovementResult(**{f.name: getattr(movement, f.name) for f in fields(MovementResult)})
 
 
-def output_results(comparison: Comparison) -> tuple[OutputResult, ...]:
-    return tuple(map(_output_result, comparison.differences))
+def output_results(
+    comparison: Comparison, how_to_type: str = _TYPE_A_LAUNCH
+) -> tuple[OutputResult, ...]:
+    return tuple(_output_result(each, how_to_type) for each in comparison.differences)
 
 
-def _output_result(difference: Difference) -> OutputResult:
+def _output_result(difference: Difference, how_to_type: str) -> OutputResult:
     part = difference.part
     errors = difference.errors
     result = OutputResult(
@@ -149,7 +156,7 @@ def _output_result(difference: Difference) -> OutputResult:
         title=part.title,
         type=part.element.name if part.element else None,
         places=difference.places,
-        figures=_figures(difference),
+        figures=_figures(difference, how_to_type),
     )
     if written := difference.written:
         result = replace(result, written=written.elements, total=written.total)
@@ -168,7 +175,7 @@ def _output_result(difference: Difference) -> OutputResult:
     return result
 
 
-def _figures(difference: Difference) -> tuple[str, ...]:
+def _figures(difference: Difference, how_to_type: str) -> tuple[str, ...]:
     errors = difference.errors
     lines = []
     if written := difference.written:
@@ -186,7 +193,7 @@ def _figures(difference: Difference) -> tuple[str, ...]:
     if difference.part.element:
         lines += _sizes(errors)
     else:
-        lines.append("no abs, ULP or PSNR without an element type: give it one in d4r.toml")
+        lines.append(f"no abs, ULP or PSNR without an element type: {how_to_type}")
     return tuple(lines)
 
 

@@ -156,6 +156,12 @@ def test_a_call_that_changes_nothing_is_not_counted_as_compared(factory, journal
     assert journal.result(journal.worst).was_compared
 
 
+def test_bytes_with_no_type_are_mended_in_the_call(factory):
+    halve = against(factory, WRONG)(PTX, "halve")[1, 1]
+    with pytest.raises(CallFailed, match="type: pass it as an array of numbers"):
+        halve(np.array([(-2,)], [("value", "i4")]))
+
+
 def test_a_tolerance_covers_floats_alone(factory):
     source = "template <class T> __global__ void put(T* y) { *y = BASE + STEP; }"
     kernel = against(factory, source.replace("STEP", "2 * STEP"), "cu")
