@@ -23,7 +23,8 @@ def finish(
     lines = []
     if shows_failures:
         lines += [f"{text.failure_text(each)}\n" for each in report.results if each.has_failed]
-    lines += [*report.devices, *text.summary(report.results), *report.remarks, *report.causes]
+    lines += [*report.devices, *text.summary(report.results), *report.remarks]
+    lines += [*text.gate_warnings(report.results), *report.causes]
     print(text.printable("\n".join(lines)), flush=True)
     if troubles := write_reports(paths, report, gallery):
         raise UsageError("\n".join(troubles.values()))

@@ -181,5 +181,7 @@ class Summary:
             terminalreporter.section("d4r")
         for line in lines:
             terminalreporter.line(text.printable(line))
+        for warning in text.gate_warnings(self._results):
+            terminalreporter.line(text.printable(warning), yellow=True, bold=True)
         for problem in problems:
             terminalreporter.line(text.printable(problem), red=True)

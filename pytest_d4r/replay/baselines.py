@@ -28,6 +28,13 @@ class SameSides(UnprovenError):
         )
 
 
+class BaselineFailed(UnprovenError):
+    """For a launch that has no expected outputs of its own, so that the failure excuses nothing."""
+
+    def __init__(self, failure: str) -> None:
+        super().__init__(f"{ONLY_JUDGE}, and it failed: {failure}")
+
+
 def baseline_launch(
     case: Case, launch: Launch, candidate: OpenDevice, baseline: OpenDevice
 ) -> Launch | None:
@@ -117,4 +124,4 @@ def baseline_outputs(launch: Launch, baseline: Device) -> Outputs:
     try:
         return baseline.run(launch)
     except DeviceError as error:
-        raise UnprovenError(f"{ONLY_JUDGE}, and it failed: {error}") from None
+        raise BaselineFailed(str(error)) from None

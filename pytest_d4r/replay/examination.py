@@ -10,10 +10,11 @@ from pathlib import Path
 from pytest_d4r.compare.masks import Produced
 from pytest_d4r.compare.movement import Movement, movements
 from pytest_d4r.devices.protocol import LoadedModule
-from pytest_d4r.errors import D4rError, UsageError
+from pytest_d4r.errors import D4rError, UnprovenError, UsageError
 from pytest_d4r.launch import Launch, Outputs
-from pytest_d4r.replay.baselines import ONLY_JUDGE, SameSides, baseline_launch
+from pytest_d4r.replay.baselines import ONLY_JUDGE, BaselineFailed, SameSides, baseline_launch
 from pytest_d4r.replay.cases import Case, NothingExpected
+from pytest_d4r.replay.excuses import check_excuse
 from pytest_d4r.replay.faults import fault_of
 from pytest_d4r.replay.replay import Replay, keep_outputs, replay
 from pytest_d4r.replay.session import Session
@@ -166,21 +167,34 @@ class Examination:
         device = self._baseline
         if not device:
             return None
+        baseline = self._run_baseline(device, candidate)
+        if candidate and not candidate.comparison.unallowed:  # so it needs no excuse
+            return baseline
+        if baseline and baseline.fault and baseline.fault.kind.startswith("launch"):
+            # The failure may come and go, or the candidate may hold the memory that it needs.
+            self.device.close()
+            baseline = self._run_baseline(device, candidate)
+        if baseline and baseline.fault:
+            with self._step("launch", Origin.INPUT):
+                check_excuse(self.case, self.device, device, baseline.fault.message)
+        return baseline
+
+    def _run_baseline(self, device: OpenDevice, candidate: Replay | None) -> Baseline | None:
         try:
             launch = self._launch_for(device)
             if not launch:
                 if candidate and self.case.needs_baseline:
-                    raise _Stopped(fault_of(SameSides(), "launch", Origin.INPUT))
-                self.notes += (SAME_SIDES,)
+                    raise _unproven(SameSides())
+                self._note(SAME_SIDES)
                 return None
-            if self.case.edited and not self.case.baseline_edited:
-                self._note_a_shared_edit(device)
+            if self._is_edit_shared(device):
+                self._note(_SHARED_EDIT)
             with self._step("compile", Origin.BASELINE):
                 device.load(launch.module, launch.kernel)
             with self._step("launch", Origin.BASELINE):
                 old = replay(launch, device, self.time_limit)
             if self.case.needs_baseline and old.comparison.unallowed:
-                raise _Stopped(Fault(Origin.INPUT, _UNSTEADY, "input", State.UNPROVEN))
+                raise _unproven(UnprovenError(_UNSTEADY))
             moved: tuple[Movement, ...] = ()
             if candidate:
                 old_side = self._blamed(old.produced, Origin.BASELINE)
@@ -190,17 +204,22 @@ class Examination:
         except _Stopped as stopped:
             if stopped.fault.origin is not Origin.BASELINE:
                 raise
-            if self.case.needs_baseline:  # so its failure excuses nothing
-                message = f"{ONLY_JUDGE}, and it failed: {stopped.fault.message}"
-                raise _Stopped(Fault(Origin.INPUT, message, "input", State.UNPROVEN)) from None
+            if self.case.needs_baseline:
+                raise _unproven(BaselineFailed(stopped.fault.message)) from None
             return Baseline(fault=stopped.fault)
         if candidate:
             self.replays["baseline"] = old
         return Baseline(comparison=old.comparison, movements=moved, kernel_seconds=seconds)
 
-    def _note_a_shared_edit(self, baseline: OpenDevice) -> None:
-        if not baseline.runs_as(self.device, self.case.kernel):
-            self.notes += (_SHARED_EDIT,)
+    def _note(self, note: str) -> None:
+        if note not in self.notes:
+            self.notes += (note,)
+
+    def _is_edit_shared(self, baseline: OpenDevice) -> bool:
+        case = self.case
+        if not case.edited or case.baseline_edited:
+            return False
+        return not baseline.runs_as(self.device, case.kernel)
 
     def _launch_for(self, baseline: OpenDevice) -> Launch | None:
         case = self.case
@@ -272,6 +291,10 @@ class Examination:
         if plan.selection.has_several_groups:
             folder /= case.group
         return folder / (case.folder or f"replay-{case.sequence:06}-{safe_name(case.kernel)}")
+
+
+def _unproven(error: UnprovenError) -> _Stopped:
+    return _Stopped(fault_of(error, "launch", Origin.INPUT))
 
 
 def _forget_frames(error: Exception) -> None:

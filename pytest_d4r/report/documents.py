@@ -68,7 +68,9 @@ class Report:
     @property
     def lines(self) -> list[str]:
         """What stands under the headline."""
-        return [*self.causes, *self.remarks, *self.devices, *text.note_counts(self.results)]
+        warnings = text.gate_warnings(self.results)
+        notes = text.note_counts(self.results)
+        return [*self.causes, *warnings, *self.remarks, *self.devices, *notes]
 
 
 def to_json(report: Report, gallery: Gallery) -> str:

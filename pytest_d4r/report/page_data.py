@@ -41,7 +41,8 @@ def page_data(report: Report, without_room: Collection[str]) -> dict[str, Any]:
         "headline": report.headline,
         "hasFailed": bool(report.exit_status) or not report.is_complete,
         "isCompileOnly": report.is_compile_only,
-        "problems": _problems(report, {*report.remarks, *report.devices, *notes}),
+        "problems": _problems(report),
+        "warnings": text.gate_warnings(report.results),
         "failures": _failures(results, worst_first),
         "remarks": report.remarks,
         "devices": report.devices,
@@ -67,9 +68,9 @@ def _addresses(results: Sequence[Result]) -> list[str]:
     return [result.id if ids[result.id] == 1 else result.test for result in results]
 
 
-def _problems(report: Report, other_lines: Collection[str]) -> list[str]:
+def _problems(report: Report) -> list[str]:
     """The reasons for a failure that belong to no launch."""
-    problems = [line for line in report.lines if line not in other_lines]
+    problems = report.causes
     if not report.is_complete and not report.problems:
         problems.insert(0, "the run was stopped before its end")
     return problems

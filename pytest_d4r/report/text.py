@@ -16,6 +16,7 @@ from pytest_d4r.verdict.words import FAILING_STATES, Direction, State
 
 _TABLE_ROWS = 15
 _NOTES_SHOWN = 8
+_UNGATED_SHOWN = 3
 COLUMNS = ("verdict", "launch", "differ", "max ULP", "PSNR")
 _ALIGNMENTS = "<<>>>"
 _ACCEPT_A_LAUNCH = "to accept it: run it again with --snapshot-update, and commit the envelope"
@@ -181,6 +182,27 @@ def note_counts(results: Sequence[Result]) -> list[str]:
     if len(notes) > _NOTES_SHOWN:
         more = counted(len(notes) - _NOTES_SHOWN, "more note")
         lines.append(f"and {more}; --d4r-json=FILE has them all")
+    return lines
+
+
+def gate_warnings(results: Sequence[Result]) -> list[str]:
+    """Of the launches that a gate let through uncompared. The counts alone are easy to miss."""
+    excused = [
+        result
+        for result in results
+        if result.direction == Direction.NOT_COMPARED and not result.target
+    ]
+    if not excused:
+        return []
+    lines = [
+        f"WARNING: {counted(len(excused), 'launch')} failed on the candidate and could not be "
+        "gated, as the baseline failed too. A regression there does not fail this run."
+    ]
+    for result in excused[:_UNGATED_SHOWN]:
+        baseline_failure = result.reasons[-1].partition("\n")[0]
+        lines.append(f"not gated: {shown_id(result)} on {result.profile}: {baseline_failure}")
+    if len(excused) > _UNGATED_SHOWN:
+        lines.append(f"not gated: {len(excused) - _UNGATED_SHOWN} more")
     return lines
 
 
