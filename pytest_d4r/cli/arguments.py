@@ -34,9 +34,14 @@ def settings_of(parsed: argparse.Namespace) -> Settings:
     root = next(
         (each for each in (here, *here.parents) if (each / "pyproject.toml").is_file()), here
     )
-    given = {name: getattr(parsed, f"d4r_{name}", None) for name in OPTIONS}
-    plain = {n: anchor(OPTIONS[n], value, here) for n, value in given.items() if value is not None}
+    typed = typed_settings(parsed)
+    plain = {name: anchor(OPTIONS[name], value, here) for name, value in typed.items()}
     return Settings.from_plain(root, plain)
+
+
+def typed_settings(parsed: argparse.Namespace) -> dict[str, Any]:
+    values = {name: getattr(parsed, f"d4r_{name}", None) for name in OPTIONS}
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def path(text: str) -> Path:

@@ -20,11 +20,20 @@ from pytest_d4r.cli.arguments import (
     path,
     print_json,
     settings_of,
+    typed_settings,
 )
 from pytest_d4r.errors import UsageError
+from pytest_d4r.replay.idle_supplies import refuse_idle_supplies
+from pytest_d4r.replay.plan import Plan
 from pytest_d4r.replay.session import Session, open_session
+from pytest_d4r.replay.supplies import (
+    COMPILER_OPTIONS,
+    refuse_compiler_options,
+    refuse_replay_options,
+)
 from pytest_d4r.report.text import printable
 from pytest_d4r.settings import OPTIONS, anchor
+from pytest_d4r.support.sources import CXX_SUFFIXES
 
 _KINDS = {
     "commits": "the commit that breaks a launch",
@@ -34,6 +43,8 @@ _KINDS = {
     "instruction": "the first instruction whose result differs although its operands agree",
 }
 _SIDE_METAVARS = {"commits": "REVISION", "switches": "SET", "instruction": "SIDE"}
+# The options of each kind that may name a source of kernels.
+_FILE_OPTIONS = {"commits": ("source",), "patches": ("source",), "instruction": ("good", "bad")}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -88,12 +99,25 @@ def run(parsed: argparse.Namespace) -> int:
     if settings.compile_only:  # the good end will be the baseline
         settings = replace(settings, against="zluda")
     with open_session(settings) as session:
+        _refuse_idle_options(parsed, session.plan)
         answer = _answer(parsed, session)
     if parsed.json:
         print_json(answer.as_json())
     else:
         print(printable(answer.as_text()))
     return 0 if answer.is_found else FAILED
+
+
+def _refuse_idle_options(parsed: argparse.Namespace, plan: Plan) -> None:
+    typed = list(typed_settings(parsed))
+    files = [getattr(parsed, name) for name in _FILE_OPTIONS.get(parsed.kind, ())]
+    if any(file.endswith(CXX_SUFFIXES) for file in files):
+        typed = [name for name in typed if name not in COMPILER_OPTIONS]  # they serve that file
+    refuse_compiler_options(plan.settings, typed, prefix="--")
+    if plan.targets:
+        refuse_replay_options(typed, plan.settings.facts, prefix="--")
+    else:
+        refuse_idle_supplies(plan, typed)
 
 
 def _answer(parsed: argparse.Namespace, session: Session) -> Answer:

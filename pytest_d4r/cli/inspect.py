@@ -6,7 +6,14 @@ from pytest_d4r.binaries.inspection import inspect_binary
 from pytest_d4r.capture.inspection import inspect_captures
 from pytest_d4r.capture.store import PACK_NAME
 from pytest_d4r.cli import FAILED
-from pytest_d4r.cli.arguments import add_json_flag, add_settings, path, print_json, settings_of
+from pytest_d4r.cli.arguments import (
+    add_json_flag,
+    add_settings,
+    path,
+    print_json,
+    settings_of,
+    typed_settings,
+)
 from pytest_d4r.errors import UsageError
 from pytest_d4r.replay.cases import Inputs
 from pytest_d4r.report.code import survey_lines
@@ -28,7 +35,7 @@ def run(parsed: argparse.Namespace) -> int:
     settings = settings_of(parsed)
     if settings.zluda:
         return _run_with_zluda(parsed, settings)
-    if any(getattr(parsed, f"d4r_{name}") is not None for name in _FOR_ZLUDA):
+    if any(name in _FOR_ZLUDA for name in typed_settings(parsed)):
         raise UsageError("the options for compiling have no effect without --zluda")
     inputs = Inputs(settings)
     if parsed.path.is_file() and parsed.path.name != PACK_NAME:

@@ -1,6 +1,8 @@
 """`d4r record RECIPE_OR_CAPTURE OUTDIR`."""
 
 import argparse
+from collections.abc import Collection
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -9,11 +11,23 @@ from pytest_d4r.capture.folder import Capture
 from pytest_d4r.capture.recording import only_capture, record_capture
 from pytest_d4r.capture.saving import refuse_overlap, save_recording
 from pytest_d4r.capture.store import PACK_NAME
-from pytest_d4r.cli.arguments import BUILDS, DEVICE, SUPPLIES, add_settings, path, settings_of
+from pytest_d4r.cli.arguments import (
+    BUILDS,
+    DEVICE,
+    SUPPLIES,
+    add_settings,
+    path,
+    settings_of,
+    typed_settings,
+)
 from pytest_d4r.errors import UsageError
 from pytest_d4r.recipes.recording import record_recipe
+from pytest_d4r.replay.idle_supplies import refuse_idle_supplies
+from pytest_d4r.replay.plan import Plan
 from pytest_d4r.replay.replay import provenance_of
 from pytest_d4r.replay.session import open_session
+from pytest_d4r.replay.supplies import refuse_compiler_options
+from pytest_d4r.settings import OPTIONS
 from pytest_d4r.support.counts import counted
 from pytest_d4r.support.files import refuse_inside
 
@@ -35,7 +49,10 @@ def run(parsed: argparse.Namespace) -> int:
     refuse_overlap(parsed.outdir, [source, *supplied])
     if settings.cache_dir:
         refuse_inside(settings.cache_dir, [source], "--cache-dir")
+    if found:
+        settings = replace(settings, capture=(parsed.source,))
     with open_session(settings) as session:
+        _refuse_idle_options(session.plan, typed_settings(parsed))
         device = session.checked_candidate()
         print(*device.describe(), sep="\n")
         if parsed.replace and settings.device == "auto" and not settings.zluda:
@@ -56,6 +73,19 @@ def run(parsed: argparse.Namespace) -> int:
         )
     print(f"recorded {counted(count, 'launch')} in {parsed.outdir}")
     return 0
+
+
+def _refuse_idle_options(plan: Plan, typed: Collection[str]) -> None:
+    if plan.settings.capture:
+        refuse_compiler_options(plan.settings, typed, prefix="--")
+        refuse_idle_supplies(plan, typed)
+        if plan.settings.ptx:
+            _ = plan.selection  # which refuses a file that defines none of the kernels
+    elif idle := [name for name in SUPPLIES if name in typed]:
+        raise UsageError(
+            f"--{OPTIONS[idle[0]].dashed} has no effect on the recording of a recipe, which holds "
+            "all of its own inputs. Remove it, and change the recipe."
+        )
 
 
 def _refuse_another_kind(folder: Path, kind: str) -> None:

@@ -8,7 +8,12 @@ import pytest
 
 from pytest_d4r.errors import UsageError
 from pytest_d4r.plugin import options
-from pytest_d4r.replay.supplies import asked_supplies
+from pytest_d4r.replay.supplies import (
+    asked_offsets,
+    asked_supplies,
+    refuse_compiler_options,
+    refuse_replay_options,
+)
 from pytest_d4r.settings import OPTIONS, REPORTS, Settings
 from pytest_d4r.verdict.rules import Asked, Bless, Supply
 
@@ -17,11 +22,6 @@ _NEED_VERDICTS = ("against", "known_failures", "strict", "force_update", "prune"
 _NAME_LAUNCHES = (*options.SOURCES, "kernel", "frame", "shard", "prune")
 _SHAPE_A_REPLAY = ("kernel", "frame", "shard", "ptx", "work", "repeat", "races", "time")
 _NEED_LAUNCHES = (*options.SOURCES, *_NEED_VERDICTS, *_SHAPE_A_REPLAY, *REPORTS)
-_REPLAY_OPTIONS = (
-    *("rocm", "cache_home", "jobs", "timeout", "tex", "zero_stand_ins", "pad", "ignore"),
-    *("work", "snapshots", "strict", "repeat", "races", "time"),
-)
-_RECIPE_OPTIONS = ("compiler", "arch", "ptx_version")
 
 
 @dataclass(frozen=True)
@@ -79,23 +79,16 @@ class Request:
         if "psnr_floor" in typed and not self.is_blessing:
             raise UsageError("--d4r-psnr-floor has no effect without --snapshot-update")
         if self.asked.compile_only:
-            idle = [_flag(name) for name in typed if name in _REPLAY_OPTIONS]
-            if "facts" in typed and not _names_modules(options.typed_values(config, "facts")):
-                idle.append("--d4r-facts, which names no `modules`,")
+            refuse_replay_options(typed, _typed_facts(config))
             if self.is_blessing:
-                idle.append("--snapshot-update")
-            if idle:
-                raise UsageError(f"{idle[0]} has no effect with --d4r-compile-only")
+                raise UsageError("--snapshot-update has no effect with --d4r-compile-only")
         if self.is_standalone:
             self.refuse_idle_compiler(config)
 
     def refuse_idle_compiler(self, config: pytest.Config) -> None:
         """For a run in which no test uses `d4r_kernel`."""
-        if self.values.get("recipe") or Settings.from_plain(self.root, self.values).compiles_a_side:
-            return
-        for name in _RECIPE_OPTIONS:
-            if name in options.typed_names(config):
-                raise UsageError(f"{_flag(name)} has no effect without a recipe to compile")
+        settings = Settings.from_plain(self.root, self.values)
+        refuse_compiler_options(settings, options.typed_names(config))
 
 
 def _asked(config: pytest.Config, given: dict[str, Any], values: dict[str, Any]) -> Asked:
@@ -123,22 +116,16 @@ def _offsets(config: pytest.Config, values: dict[str, Any]) -> tuple[str, ...]:
     # The ini file's offsets are those of its own captures, which a typed source replaces.
     if not set(options.SOURCES).isdisjoint(options.typed_names(config)):
         values = {name: options.typed_values(config, name) for name in ("ignore", "tex")}
-    ignores = [f"--d4r-ignore={text}" for text in values.get("ignore", [])]
-    # Without its file, whose path may be another on the machine of each shard.
-    textures = [f"--d4r-tex={text.partition('=')[0]}" for text in values.get("tex", [])]
-    return (*ignores, *textures)
+    return asked_offsets(values.get("ignore", []), values.get("tex", []))
 
 
 def _supplies(config: pytest.Config, values: dict[str, Any]) -> tuple[Supply, ...]:
     settings = Settings.from_plain(config.rootpath, values)
-    facts = list(map(Path, options.typed_values(config, "facts")))
-    return asked_supplies(settings, options.typed_names(config), facts)
+    return asked_supplies(settings, options.typed_names(config), _typed_facts(config))
 
 
-def _names_modules(fact_files: list[str]) -> bool:
-    from pytest_d4r.support.tables import Table
-
-    return any("modules" in Table.read(Path(file)) for file in fact_files)
+def _typed_facts(config: pytest.Config) -> list[Path]:
+    return [Path(text) for text in options.typed_values(config, "facts")]
 
 
 def _flag(name: str) -> str:

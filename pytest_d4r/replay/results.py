@@ -47,7 +47,7 @@ def result_of(examination: Examination, verdict: Verdict | None, test: str = "")
     if launch := taken.get("launch"):
         result = replace(
             result,
-            offsets=offset_options(launch, settings),
+            offsets=offset_options(launch, settings, is_captured=case.option == "capture"),
             supplies=_supplies(examination, launch),
         )
     how_to_type = _TYPE_A_CALL if case.option == CALL else _TYPE_A_LAUNCH
@@ -121,7 +121,9 @@ def _with_baseline(result: Result, evidence: Evidence, how_to_type: str) -> Resu
     )
 
 
-def offset_options(launch: Launch, settings: Settings) -> tuple[str, ...]:
+def offset_options(
+    launch: Launch, settings: Settings, *, is_captured: bool = True
+) -> tuple[str, ...]:
     """The --d4r-ignore and --d4r-tex options that apply to this launch."""
     pointers = {pointer.offset for pointer in launch.pointers}
     channels = {offset: s.shape.channels for s in launch.surfaces for offset in s.offsets}
@@ -133,8 +135,9 @@ def offset_options(launch: Launch, settings: Settings) -> tuple[str, ...]:
         names_pointer = ignore.channel is None and ignore.offset in pointers
         if names_pointer or (ignore.channel or 0) < channels.get(ignore.offset, 0):
             used.append(f"--d4r-ignore={text}")
-    supplied = (text.partition("=")[0] for text in settings.tex)
-    used += [f"--d4r-tex={offset}" for offset in supplied if int(offset) in textures]
+    if is_captured:  # a recipe or a call keeps its own textures
+        supplied = (text.partition("=")[0] for text in settings.tex)
+        used += [f"--d4r-tex={offset}" for offset in supplied if int(offset) in textures]
     return tuple(used)
 
 
