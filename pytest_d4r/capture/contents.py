@@ -7,6 +7,7 @@ from pytest_d4r.capture.facts import FACTS_NAME
 from pytest_d4r.capture.folder import Capture
 from pytest_d4r.capture.store import PackStore
 from pytest_d4r.support.digests import digest, file_digest
+from pytest_d4r.support.owned import MARKER
 
 WHOLE_BYTES = 256 << 20  # a folder with more is not read whole, as each shard would read it all
 _END_BYTES = 64 << 10
@@ -27,6 +28,9 @@ def capture_digest(capture: Capture) -> str:
         is_sampled = is_large and file.suffix in _BULK_SUFFIXES and size > 2 * _END_BYTES
         words.append(file.relative_to(root).as_posix())
         words.append(_ends_digest(file, size) if is_sampled else contents_digest(file))
+    if is_large:
+        # A recording of ours lists the digests that its files had, which covers their middles.
+        words.append(contents_digest(root / MARKER))
     return digest(*words)
 
 

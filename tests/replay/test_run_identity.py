@@ -8,12 +8,16 @@ import pytest
 
 from pytest_d4r.capture import contents
 from pytest_d4r.capture.folder import Capture
+from pytest_d4r.capture.saving import save_recording
+from pytest_d4r.launch import Module
+from pytest_d4r.launch.builder import LaunchBuilder
 from pytest_d4r.replay.plan import Plan
 from pytest_d4r.replay.run_identity import launches_digest, run_identity
 from pytest_d4r.settings import OPTIONS, Settings, anchor
 from tests import samples
 from tests.helpers import d4r, flip_bit
 
+ONE = (1, 1, 1)
 RECIPE = """version = 1
 source = "kernel.cu"
 includes = ["include"]
@@ -103,6 +107,22 @@ def test_one_bit_in_the_middle_of_a_long_file_makes_another_run(long_file, is_pa
     assert taken("again") == before
     flip_bit(long_file, 3 << 19)
     assert taken("changed") != before
+
+
+def test_large_recordings_differ_by_the_middle_of_a_file(monkeypatch):
+    monkeypatch.setattr(contents, "WHOLE_BYTES", 1 << 20)
+    digests = []
+    for number, middle in enumerate((0, 0, 1)):
+        data = bytearray(3 << 20)
+        data[3 << 19] = middle
+        builder = LaunchBuilder()
+        builder.pass_pointer(0, builder.add_buffer(bytes(data), name="data"), 0)
+        launch = builder.build(
+            Module(samples.MODULE, "a module"), "mix_kernel", grid=ONE, block=ONE
+        )
+        save_recording(Path(str(number)), [(launch, "")], {}, packed=False, again=False)
+        digests.append(contents.capture_digest(Capture(Path(str(number)))))
+    assert digests[0] == digests[1] != digests[2]
 
 
 def test_a_large_folder_gives_only_the_ends_of_its_data(capture, long_file, monkeypatch):
