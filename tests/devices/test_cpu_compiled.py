@@ -202,6 +202,23 @@ def test_mma_takes_registers_that_all_lanes_share_or_that_lie_apart(assert_as_in
     assert_as_in_numpy(lambda: run_on_all_lanes(rule, apart, a[:2], shared))
 
 
+def test_an_unaligned_register_is_copied_before_c_sees_it():
+    seen = []
+
+    class Library:
+        """A test double, since only a sanitizer would show what C makes of such an address."""
+
+        def __getattr__(self, name):
+            return lambda _, address, *rest: seen.append(address)
+
+    unaligned = np.zeros(65, np.uint8)[1:].view(np.uint32)
+    loops = Loops(Library())
+    loops.nearest_halves(unaligned)
+    loops.nearest_pairs(unaligned, unaligned)
+    loops.exp2(unaligned, np.zeros((3, 1)))
+    assert [address % 4 for address in seen] == [0, 0, 0]
+
+
 def test_wmma_refuses_a_type_that_its_shape_does_not_take():
     fragment = "{" + ", ".join(["r1"] * 16) + "}"
     with pytest.raises(DeviceError, match=r"this shape does not take \.f16"):
@@ -355,10 +372,11 @@ def test_the_widest_library_that_the_cpu_can_run_is_used(libraries):
     assert compiled.loops()._library._name.endswith(f"_{list(libraries)[-1]}.abi3.so")
 
 
-def test_a_library_from_other_sources_is_not_used(libraries, monkeypatch, progress_lines):
+@pytest.mark.parametrize("name", ["floats.h", "building.py"])
+def test_a_library_from_other_sources_is_not_used(libraries, monkeypatch, progress_lines, name):
     edited = Path(shutil.copytree(building.FOLDER, "edited"))
     monkeypatch.setattr(building, "FOLDER", edited)
-    with (edited / "floats.h").open("a") as source:
+    with (edited / name).open("a") as source:
         source.write("\n")
     assert compiled.libraries(edited) == {}
     (line,) = progress_lines

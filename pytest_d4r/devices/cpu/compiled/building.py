@@ -12,7 +12,8 @@ LIBRARY_FLAGS = {"plain": [], "avx2": ["-mavx2", "-mf16c", "-mfma"]}
 
 
 def sources() -> list[Path]:
-    return sorted(FOLDER.glob("*.[ch]"))
+    """With this file, since the flags decide the bits too."""
+    return [*sorted(FOLDER.glob("*.[ch]")), FOLDER / "building.py"]
 
 
 def sources_tag() -> str:

@@ -14,6 +14,9 @@ OPERATIONS = ("add", "sub", "mul", "fma")
 TYPES = ("f16", "bf16", "tf32", "f32", "e4m3", "e5m2", "s8", "u8", "s32")
 _MOST_ELEMENTS = 512
 _MOST_REGISTERS = 8
+_MOST_TILES = 4
+_S32 = TYPES.index("s32")
+_STEP_DEPTHS = (4, 8, 16)
 _WARP = 32
 
 
@@ -96,10 +99,16 @@ def _addresses(registers: Sequence[Array]) -> "ctypes.Array[c_void_p]":
     return (c_void_p * len(registers))(*[_address(each, 4) for each in registers])
 
 
+def _as_c_array(array: Array) -> Array:
+    """Itself or a copy: with no gaps, and aligned, as C takes every array to be."""
+    flags = array.flags
+    return array if flags.c_contiguous and flags.aligned else array.copy()
+
+
 def _dense(register: Array, count: int) -> Array:
     """With `count` elements side by side, also where all lanes share one."""
     if register.shape == (count,):
-        return np.ascontiguousarray(register)
+        return _as_c_array(register)
     assert register.shape == (1,)
     return np.full(count, register[0])
 
@@ -121,6 +130,8 @@ class Loops:
         self, product: Product, operands: Sequence[list[Array]], lane_count: int
     ) -> list[Array]:
         """The registers of d, from those of a, b and c."""
+        assert lane_count % _WARP == 0
+        assert product.d.type == _S32 or product.step_depth in _STEP_DEPTHS
         results = [np.empty(lane_count, np.uint32) for _ in range(product.d.registers)]
         registers = list(results)
         for placement, operand in zip((product.a, product.b, product.c), operands, strict=True):
@@ -130,7 +141,7 @@ class Loops:
         return results
 
     def nearest_halves(self, values: Array) -> Array:
-        values = np.ascontiguousarray(values)
+        values = _as_c_array(values)
         result = np.empty(values.shape, np.uint16)
         self._library.nearest_halves(_address(result, 2), _address(values, 4), values.size)
         return result
@@ -155,6 +166,7 @@ class Loops:
         return result if is_done else None
 
     def interpolate(self, arguments: Array, table: Array) -> Array:
+        """No argument may be negative."""
         result = np.empty(arguments.shape, np.float64)
         _through_table(self._library.interpolate, _address(result, 8), arguments, table)
         return result
@@ -173,6 +185,7 @@ class Loops:
     def load_tiles(self, access: SharedAccess, *, tiles: int, transposes: bool) -> Array | None:
         """The registers of `ldmatrix`, or None if an access may be at fault."""
         assert len(access.starts) % _WARP == 0
+        assert tiles <= _MOST_TILES
         result = np.empty((tiles, len(access.starts)), np.uint32)
         accesses = _accesses(access)
         is_done = self._library.load_tiles(_address(result, 4), accesses, tiles, transposes)
@@ -180,7 +193,7 @@ class Loops:
 
     def mark(self, flags: Array, indices: Array, *, shift: int, width: int) -> None:
         """Sets the `width` flags of each item. An index's item is `index >> shift`."""
-        indices = np.ascontiguousarray(indices, np.int64)
+        indices = _as_c_array(indices.astype(np.int64, copy=False))
         are_inside = self._library.mark(
             _address(flags, 1), flags.size, _address(indices, 8), indices.size, shift, width
         )
@@ -189,11 +202,12 @@ class Loops:
 
 def _through_table(function: Callable[..., None], result: int, words: Array, table: Array) -> None:
     assert len(table) == 3
-    words = np.ascontiguousarray(words)
+    words = _as_c_array(words)
     function(result, _address(words, 4), words.size, _address(table, 8), table.shape[1])
 
 
 def _accesses(access: SharedAccess) -> _Accesses:
+    """The caller must keep `access` until the C function has returned."""
     count = len(access.starts)
     addresses = _dense(access.addresses.astype(np.uint32, copy=False), count)
     accesses = _Accesses(

@@ -1,5 +1,8 @@
-/* Loads from shared memory, and the record of what was accessed. Memory.load is the loads'
-   reference, and reports what they refuse. */
+/* Loads from shared memory. Memory.load is their reference, and reports what they refuse. */
+
+#pragma once
+
+#include "common.h"
 
 /* Lane i has `limit` bytes from `memory + starts[i]`, and wants those at `addresses[i] + offset`.
    calls.py repeats this declaration. */
@@ -16,6 +19,7 @@ struct accesses {
    told of the lane that is AHEAD, once in each RUN of lanes. */
 enum { AHEAD = 256, RUN = 8 };
 
+/* It wraps around, so one that is negative counts as too large. */
 INLINE uint32_t address_of(const struct accesses *accesses, int64_t lane) {
     return accesses->addresses[lane] + accesses->offset;
 }
@@ -24,7 +28,15 @@ INLINE const char *item_of(const struct accesses *accesses, int64_t lane) {
     return accesses->memory + accesses->starts[lane] + address_of(accesses, lane);
 }
 
-/* Of some addresses: the highest, and the OR of all. A size is a power of two. */
+/* For a lane whose address has not been checked. C allows no pointer that leaves its array, so the
+   sum is made of integers. A prefetch never faults. */
+INLINE void prefetch_item(const struct accesses *accesses, int64_t lane) {
+    uintptr_t start = (uintptr_t)(accesses->memory + accesses->starts[lane]);
+    __builtin_prefetch((const void *)(start + address_of(accesses, lane)));
+}
+
+/* Whether some addresses are in bounds and aligned, told from the highest and from the OR of all.
+   A size is a power of two. */
 INLINE bool is_sound(const struct accesses *accesses, uint32_t highest, uint32_t any, int size) {
     return (int64_t)highest + size <= accesses->limit && !(any & (size - 1));
 }
@@ -32,7 +44,7 @@ INLINE bool is_sound(const struct accesses *accesses, uint32_t highest, uint32_t
 INLINE void copy_items(char *restrict result, const struct accesses *restrict accesses, int size) {
     int64_t lane = 0;
     for (; lane + AHEAD < accesses->count; lane += RUN) {
-        __builtin_prefetch(item_of(accesses, lane + AHEAD));
+        prefetch_item(accesses, lane + AHEAD);
         for (int64_t each = lane; each < lane + RUN; each++)
             memcpy(result + each * size, item_of(accesses, each), size);
     }
@@ -40,7 +52,8 @@ INLINE void copy_items(char *restrict result, const struct accesses *restrict ac
         memcpy(result + lane * size, item_of(accesses, lane), size);
 }
 
-/* Returns false if an access is out of bounds or misaligned, or has a size that is not listed. */
+/* `ld.shared`, whose result is (lanes, size). Returns false if an access is out of bounds or
+   misaligned, or has a size that is not listed. */
 EXPORTED bool load(char *result, const struct accesses *accesses, int64_t size) {
     uint32_t highest = 0;
     uint32_t any = 0;
@@ -78,47 +91,25 @@ INLINE void transpose_tile(tile_row rows[TILE_ROWS]) {
     }
 }
 
-/* `ldmatrix`, whose result is (tiles, lanes). Returns false as `load` does. */
+/* `ldmatrix`, whose result is (tiles, lanes). Returns false as `load` does. Each 8 lanes of a warp
+   give the rows of one tile, and the tile's 32 words then go to the warp's lanes in order. */
 EXPORTED bool load_tiles(uint32_t *restrict result, const struct accesses *restrict accesses,
                          int32_t tiles, bool transposes) {
-    for (int64_t warp = 0; warp < accesses->count; warp += WARP)
+    for (int64_t first = 0; first < accesses->count; first += WARP)
         for (int tile = 0; tile < tiles; tile++) {
             tile_row rows[TILE_ROWS];
             for (int row = 0; row < TILE_ROWS; row++) {
-                int64_t lane = warp + tile * TILE_ROWS + row;
+                int64_t lane = first + tile * TILE_ROWS + row;
                 uint32_t address = address_of(accesses, lane);
                 if (!is_sound(accesses, address, address, sizeof(tile_row)))
                     return false;
                 if (row % 2 == 0 && lane + AHEAD < accesses->count)
-                    __builtin_prefetch(item_of(accesses, lane + AHEAD));
+                    prefetch_item(accesses, lane + AHEAD);
                 memcpy(&rows[row], item_of(accesses, lane), sizeof(tile_row));
             }
             if (transposes)
                 transpose_tile(rows);
-            memcpy(result + tile * accesses->count + warp, rows, sizeof rows);
+            memcpy(result + tile * accesses->count + first, rows, sizeof rows);
         }
     return true;
-}
-
-INLINE bool mark_items(char *restrict flags, uint64_t items, const int64_t *indices, int64_t count,
-                       int32_t shift, int width) {
-    for (int64_t i = 0; i < count; i++) {
-        uint64_t item = (uint64_t)indices[i] >> shift;
-        if (item >= items)
-            return false;
-        memset(flags + item * width, 1, width);
-    }
-    return true;
-}
-
-/* footprint._mark_lines and _mark_bytes. Returns false if an index lies outside the flags. */
-EXPORTED bool mark(char *flags, int64_t size, const int64_t *indices, int64_t count, int32_t shift,
-                   int32_t width) {
-    switch (width) {
-    case 1: return mark_items(flags, size, indices, count, shift, 1);
-    case 4: return mark_items(flags, size / 4, indices, count, shift, 4);
-    case 8: return mark_items(flags, size / 8, indices, count, shift, 8);
-    case 16: return mark_items(flags, size / 16, indices, count, shift, 16);
-    default: return mark_items(flags, size / width, indices, count, shift, width);
-    }
 }
