@@ -29,6 +29,14 @@ class CannotTell(Exception):
     """The candidate fails in another way, which hides whether it has this failure too."""
 
 
+class _NoComparison(CannotTell):
+    """The launch's inputs or the good side failed, which says nothing in a candidate's favour."""
+
+    def __init__(self, case: Case, fault: Fault) -> None:
+        self.cause = fault.message.splitlines()[0]
+        super().__init__(f"{case.id} cannot be compared with the good side: {self.cause}")
+
+
 def nothing_to_bisect(tried: str) -> UsageError:
     return UsageError(
         f"the bad side is no worse than the good side in any of the {tried}, so there is nothing "
@@ -92,9 +100,9 @@ class Judge:
         self._good = good
         cases = session.plan.cases if cases is None else cases
         with closing(bad):
-            found = [symptom for case in cases for symptom in self._symptoms(case, bad)]
+            found = self._all_symptoms(cases, bad)
         if not found:
-            raise nothing_to_bisect(f"{counted(len(cases), 'launch')}")
+            raise nothing_to_bisect(counted(len(cases), "launch"))
         self.worst = max(found, key=lambda symptom: (bool(symptom.fault), symptom.size))
         # With no types, any of them may be the fault, so the search is for all their very bits.
         self._followed = [each for each in found if each.bits] if self.worst.bits else [self.worst]
@@ -133,6 +141,15 @@ class Judge:
                     return None
         return alike[0]
 
+    def _all_symptoms(self, cases: Sequence[Case], bad: OpenDevice) -> list[Symptom]:
+        found = []
+        for case in cases:
+            try:
+                found += self._symptoms(case, bad)
+            except _NoComparison as error:
+                progress.show(f"{case.id} is left out, as it fails on the good side: {error.cause}")
+        return found
+
     def _symptoms(self, case: Case, candidate: OpenDevice) -> list[Symptom]:
         if candidate.runs_as(self._good, case.kernel) and _has_one_module(case, candidate):
             return []
@@ -140,9 +157,7 @@ class Judge:
         baseline = evidence.baseline
         fault = baseline.fault if baseline else evidence.fault
         if fault and fault.origin is not Origin.CANDIDATE:
-            first_line = fault.message.splitlines()[0]
-            progress.show(f"{case.id} is left out, as it fails on the good side: {first_line}")
-            return []
+            raise _NoComparison(case, fault)
         if not baseline or outcome(evidence).outcome is not Outcome.FAIL:
             return []
         if not evidence.comparison:

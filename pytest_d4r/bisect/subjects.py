@@ -90,9 +90,8 @@ class _Compiles:
     def start(self, good: Path, bad: Path) -> list[str]:
         self._good = find_compiler(str(good), "--library")
         bench = self._bench(bad)
-        jobs = [
-            (unit, target) for target in self._plan.targets for unit in find_units(self._plan)[0]
-        ]
+        units, _ = find_units(self._plan)
+        jobs = [(unit, target) for target in self._plan.targets for unit in units]
         failing: dict[Direction, tuple[Unit, str, Evidence]] = {}
         for unit, target in jobs:
             evidence = bench.examine(unit, target).evidence
@@ -102,7 +101,7 @@ class _Compiles:
                 break
         worst = failing.get(Direction.NEW_ERROR) or failing.get(Direction.GREW)
         if not worst:
-            raise nothing_to_bisect(f"{counted(len(jobs), 'compile')}")
+            raise nothing_to_bisect(counted(len(jobs), "compile"))
         self._unit, self._target, self._evidence = worst
         progress.show(f"following {self._unit.id} on {self._target}")
         return ["no kernel ran, and no output was compared"]

@@ -1,0 +1,28 @@
+from contextlib import closing
+
+import pytest
+
+from pytest_d4r.bisect.judge import CannotTell, Judge
+from pytest_d4r.errors import DeviceError
+from pytest_d4r.replay.session import open_session
+from pytest_d4r.settings import Settings
+from pytest_d4r.zluda.switches import Switches
+
+
+def fail(*_, **__):
+    """A test double of a device's `run`."""
+    raise DeviceError("the GPU does not answer")
+
+
+def test_a_candidate_is_not_good_because_the_good_side_has_stopped(capture, monkeypatch):
+    with open_session(
+        Settings(device="cpu", capture=(capture,), kernel=("mix_kernel",))
+    ) as session:
+        good = session.candidate()
+        with closing(session.open(good.choice, Switches((("ANY", "1"),)))) as bad:
+            monkeypatch.setattr(bad.backend, "run", fail)
+            judge = Judge(session, good, bad)
+            assert judge.shown_by(bad)
+            monkeypatch.setattr(good.backend, "run", fail)
+            with pytest.raises(CannotTell, match="cannot be compared with the good side"):
+                judge.shown_by(bad)
