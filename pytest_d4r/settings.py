@@ -23,11 +23,19 @@ class Option(NamedTuple):
 
 
 def _option(kind: str, default: Any, metavar: str, help_text: str, *, reruns: bool = True) -> Any:
-    option = Option("", kind, metavar, help_text, default == (), reruns)
+    option = Option(
+        name="",  # `OPTIONS` takes it from the field
+        kind=kind,
+        metavar=metavar,
+        help=help_text,
+        repeats=default == (),
+        reruns=reruns,
+    )
     return field(default=default, metadata={"option": option})
 
 
 def _local(kind: str, default: Any, metavar: str, help_text: str) -> Any:
+    """An option that the command to rerun one item leaves out, or spells in its own way."""
     return _option(kind, default, metavar, help_text, reruns=False)
 
 
@@ -116,8 +124,10 @@ class Settings:
         typed: dict[str, Any] = {}
         for name, value in values.items():
             option = OPTIONS[name]
-            items = [_typed(option, item) for item in (value if option.repeats else [value])]
-            typed[name] = tuple(items) if option.repeats else items[0]
+            if option.repeats:
+                typed[name] = tuple(_typed(option, item) for item in value)
+            else:
+                typed[name] = _typed(option, value)
         if suites := typed.get("suite"):
             from pytest_d4r.support.suites import suite_path
 
@@ -137,12 +147,18 @@ class Settings:
     def arguments(self, prefix: str = "--d4r-") -> list[str]:
         """The options that shape a replay, as they would be typed."""
         words = []
-        for option in (option for option in OPTIONS.values() if option.reruns):
+        for option in OPTIONS.values():
             value = getattr(self, option.name)
-            if value != getattr(Settings, option.name):
-                for item in value if option.repeats else [value]:
-                    flag = prefix + option.dashed
-                    words.append(flag if option.kind == "flag" else f"{flag}={item}")
+            default = getattr(Settings, option.name)
+            if not option.reruns or value == default:
+                continue
+            flag = prefix + option.dashed
+            if option.kind == "flag":
+                words.append(flag)
+            elif option.repeats:
+                words += [f"{flag}={item}" for item in value]
+            else:
+                words.append(f"{flag}={value}")
         return words
 
 
@@ -193,14 +209,15 @@ def anchor(option: Option, value: Any, base: Path) -> Any:
         return str(path) if value and os.path.exists(path) else value
     if option.name == "tex" and "=" in value:
         offset, rest = value.split("=", 1)
-        file, *sides = rest.rsplit(":", 2)
-        return ":".join([f"{offset}={user_path(file, base)}", *sides])
+        file, *width_and_height = rest.rsplit(":", 2)
+        return ":".join([f"{offset}={user_path(file, base)}", *width_and_height])
     return value
 
 
 # Left empty, each of these would quietly test something else.
 _NEVER_EMPTY = ("zluda", "against", "install", "wrap", "compile_only")
 _NEVER_PATHS = ("cpu", "cuda", "nvcc", "nvrtc", "http", "https")
+_NUMBER_LIMIT = 2**40
 
 
 def _typed(option: Option, value: Any) -> Any:
@@ -208,9 +225,9 @@ def _typed(option: Option, value: Any) -> Any:
         return Path(value) if option.kind == "path" else value
     try:
         number = int(str(value), 0) if option.kind == "int" else float(value)
-        if 0 <= number < 2**40:
+        if 0 <= number < _NUMBER_LIMIT:  # which a NaN fails too
             return number
     except ValueError:
         pass
-    whole = "whole " * (option.kind == "int")
-    raise UsageError(f"--d4r-{option.dashed} takes a {whole}number, 0 or more, not {value!r}")
+    wanted = "a whole number" if option.kind == "int" else "a number"
+    raise UsageError(f"--d4r-{option.dashed} takes {wanted}, 0 or more, not {value!r}")

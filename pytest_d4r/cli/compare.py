@@ -4,7 +4,7 @@ import argparse
 from contextlib import closing
 from dataclasses import replace
 
-from pytest_d4r.cli.arguments import add_settings, path, settings_of
+from pytest_d4r.cli.arguments import add_settings, path, settings_of, typed_settings
 from pytest_d4r.cli.reporting import finish, report_paths
 from pytest_d4r.errors import UsageError
 from pytest_d4r.replay.destinations import check_destinations
@@ -33,7 +33,7 @@ def run(parsed: argparse.Namespace) -> int:
     inputs = (parsed.first, parsed.second)
     blank_old_reports(named_reports(parsed), inputs)
     settings = settings_of(parsed)
-    if parsed.d4r_psnr_floor is not None and not parsed.snapshot_update:
+    if "psnr_floor" in typed_settings(parsed) and not parsed.snapshot_update:
         raise UsageError("--psnr-floor has no effect without --snapshot-update")
     reports = report_paths(settings)
     outputs = {f"--{name}": each for name, each in reports.items()}
