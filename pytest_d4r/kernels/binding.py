@@ -18,7 +18,7 @@ from pytest_d4r.ptx.syntax import align_up
 from pytest_d4r.support.counts import counted
 from pytest_d4r.support.cxx_names import cxx_name
 
-Sides = tuple[int, int, int]
+Dimensions = tuple[int, int, int]
 
 
 @dataclass(frozen=True)
@@ -147,7 +147,9 @@ class Binding:
             self._surfaces[key] = self._builder.add_surface(shape, image.texels, name=name), view
         return self._surfaces[key][0]
 
-    def build(self, module: Module, kernel: str, grid: Sides, block: Sides, shared: int) -> Launch:
+    def build(
+        self, module: Module, kernel: str, *, grid: Dimensions, block: Dimensions, shared_bytes: int
+    ) -> Launch:
         self._refuse_overlaps()
         for buffer in arrays.buffers_of(view for _, view in self._pointers):
             regions = buffer.regions(self._tolerance)
@@ -161,7 +163,9 @@ class Binding:
                 self._builder.pass_pointer(place.offset, index, delta)
             else:
                 self._builder.store_pointer(place.holder, place.offset, index, delta)
-        launch = self._builder.build(module, kernel, grid=grid, block=block, shared_bytes=shared)
+        launch = self._builder.build(
+            module, kernel, grid=grid, block=block, shared_bytes=shared_bytes
+        )
         surfaces = (
             replace(each, tolerance=self._tolerance) if each.shape.format.element.is_float else each
             for each in launch.surfaces

@@ -11,7 +11,7 @@ from typing import SupportsIndex, TypeAlias
 
 from pytest_d4r.capture.manifest import check_shape
 from pytest_d4r.errors import D4rError, InputError, UsageError
-from pytest_d4r.kernels.binding import Binding, Sides
+from pytest_d4r.kernels.binding import Binding, Dimensions
 from pytest_d4r.kernels.call import Call
 from pytest_d4r.kernels.running import CallFailed, CallRunner, CallTarget
 from pytest_d4r.kernels.signature import parameter_slots
@@ -38,8 +38,8 @@ Configuration: TypeAlias = (
 
 @dataclass(frozen=True)
 class _Shape:
-    grid: Sides
-    block: Sides
+    grid: Dimensions
+    block: Dimensions
     shared_bytes: int
 
 
@@ -106,7 +106,11 @@ class Kernel:
             binding.set_variable(slot, value)
         target = self._target
         launch = binding.build(
-            target.module, target.symbol, shape.grid, shape.block, shape.shared_bytes
+            target.module,
+            target.symbol,
+            grid=shape.grid,
+            block=shape.block,
+            shared_bytes=shape.shared_bytes,
         )
         call = self._runner.run(target, launch, self._watch)
         binding.update_arrays(launch, call.outputs)
@@ -141,12 +145,11 @@ class KernelFactory:
         __tracebackhide__ = True
         caller = sys._getframe(1).f_globals.get("__file__")
         folder = Path(caller).absolute().parent if caller else Path.cwd()
-        values = {k: int(v) if isinstance(v, bool) else v for k, v in (defines or {}).items()}
         try:
             _check_options(tolerance, lists=(scratch, includes, flags))
             located = replace(
                 locate(source, folder),
-                defines=tuple((key, str(value)) for key, value in values.items()),
+                defines=tuple((key, _macro_text(value)) for key, value in (defines or {}).items()),
                 includes=tuple(user_path(str(each), folder) for each in includes),
                 flags=tuple(flags),
                 instances=instances_among([name]),
@@ -155,6 +158,11 @@ class KernelFactory:
             return Kernel(self._runner, target, symbols or {}, tolerance, scratch)
         except D4rError as error:
             raise _bare(error) from None
+
+
+def _macro_text(value: str | int | float) -> str:
+    """C++ does not know Python's `True`."""
+    return str(int(value)) if isinstance(value, bool) else str(value)
 
 
 def _bare(error: D4rError) -> D4rError:
@@ -180,22 +188,20 @@ def _variable(module: Module, name: str) -> Variable:
 
 
 def _shape(configuration: object, name: str) -> _Shape:
-    words = configuration if isinstance(configuration, tuple) else ()
-    grid, block, stream, shared = (*words, 0, 0)[:4] if 2 <= len(words) <= 4 else ((), (), 0, 0)
+    if not (isinstance(configuration, tuple) and 2 <= len(configuration) <= 4):
+        raise _malformed(configuration, name)
+    grid, block, stream, shared = (*configuration, 0, 0)[:4]  # the last two are 0 if left out
     if stream:
         raise UsageError(
             f"the third value is a stream, as in Numba, and must be 0. For shared memory, write "
             f"{name}[grid, block, 0, {stream!r}]"
         )
     try:
-        shape = _Shape(_sides(grid), _sides(block), operator.index(shared))
+        shape = _Shape(_dimensions(grid), _dimensions(block), operator.index(shared))
     except (TypeError, ValueError):
-        shape = None
-    if not shape or min(*shape.grid, *shape.block, shape.shared_bytes) < 0:
-        raise UsageError(
-            f"write {name}[grid, block], where each is a whole number or up to three of them, "
-            f"and not [{configuration!r}]"
-        )
+        raise _malformed(configuration, name) from None
+    if min(*shape.grid, *shape.block, shape.shared_bytes) < 0:
+        raise _malformed(configuration, name)
     try:
         check_shape(shape.grid, shape.block, shape.shared_bytes, name)
     except InputError as error:
@@ -203,7 +209,14 @@ def _shape(configuration: object, name: str) -> _Shape:
     return shape
 
 
-def _sides(extent: Extent) -> Sides:
+def _malformed(configuration: object, name: str) -> UsageError:
+    return UsageError(
+        f"write {name}[grid, block], where each is a whole number or up to three of them, "
+        f"and not [{configuration!r}]"
+    )
+
+
+def _dimensions(extent: Extent) -> Dimensions:
     given = extent if isinstance(extent, Sequence) else [extent]
     if not 1 <= len(given) <= 3:
         raise ValueError

@@ -153,8 +153,7 @@ class CallRunner:
         inputs = self._session.plan.inputs
         launch = inputs.finish(launch, inputs.facts(launch.kernel, launch.sequence))
         case = replace(target.case, group=journal.name)
-        entry = self._gated(case, launch, watch) if self._baseline else None
-        entry = entry or self._alone(case, launch)
+        entry = self._gated(case, launch, watch) or self._alone(case, launch)
         journal.add(entry)
         if entry.outputs:
             return Call(entry.launch, entry.outputs, entry.provenance)
@@ -172,8 +171,9 @@ class CallRunner:
         return examination
 
     def _gated(self, case: Case, launch: Launch, watch: Watch) -> JournalEntry | None:
-        """None if the two sides are the same."""
-        assert self._baseline
+        """None if there is no baseline, or if the two sides are the same."""
+        if not self._baseline:
+            return None
         try:
             theirs = baseline_launch(case, launch, self._device, self._baseline)
             if not theirs:
