@@ -34,17 +34,19 @@ def activate(config: pytest.Config) -> Host:
 def _register(config: pytest.Config) -> Host:
     reports = None if hasattr(config, "workerinput") else ReportFiles.claim(config)
     host = Host(config)
-    plugins: list[object] = [host, Collection(host), ItemHooks(host)]
+    plugins: list[object] = [host]
     if host.settings.compile_only:
         from pytest_d4r.plugin.compile_items import CompileRun
 
         host.compiles = CompileRun(host)
-        plugins = [host, host.compiles]
+        plugins.append(host.compiles)
+    else:
+        plugins += [Collection(host), ItemHooks(host)]
     if reports:
         startup = Startup(host)
         startup.check_options()
         plugins += [startup, Summary(host, startup, reports)]
-        if any(not place.startswith("popen") for place in config.getoption("tx", None) or []):
+        if host.has_remote_workers:
             plugins.append(RemoteWorkers())
     if host.request.is_standalone:
         config.args = []

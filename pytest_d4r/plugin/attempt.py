@@ -10,7 +10,7 @@ import pytest
 
 from pytest_d4r.devices.protocol import LoadedModule
 from pytest_d4r.launch import Launch
-from pytest_d4r.plugin.carrying import exception_for, pytest_outcome, show_once
+from pytest_d4r.plugin.carrying import exception_for, failed_by_own_check, pytest_outcome, show_once
 from pytest_d4r.replay.examination import Examination
 from pytest_d4r.replay.replay import Replay
 from pytest_d4r.replay.results import result_of
@@ -92,15 +92,13 @@ class Attempt:
         result = replace(self._result(), outcome=pytest_outcome(report), test=report.nodeid)
         if not report.failed:
             return result
-        error = self._error = call.excinfo.value if call.excinfo else None
+        error = call.excinfo.value if call.excinfo else None
+        self._error = error
         is_ours = error is self.stopped or isinstance(error, AssertionError)
         if self.verdict and self.verdict.outcome is Outcome.FAIL and is_ours:
             show_once(self._item, report, result)
             return result
-        # The user's own assert, a time-out or a strict xfail mark.
-        cause = call.excinfo.exconly() if call.excinfo else report.longreprtext
-        reasons = (f"the test failed: {cause}", *result.reasons)
-        return replace(result, tag="the test's own check", reasons=reasons)
+        return failed_by_own_check(result, call, report)
 
     def release(self) -> None:
         """Reports and tracebacks keep this object to the end of the run, so it drops the data."""

@@ -11,7 +11,7 @@ from pytest_d4r.errors import D4rError
 from pytest_d4r.kernels.call import save_launch
 from pytest_d4r.kernels.kernel import KernelFactory
 from pytest_d4r.kernels.running import CallFailed, CallRunner, Journal, JournalEntry, Journals
-from pytest_d4r.plugin.carrying import pytest_outcome
+from pytest_d4r.plugin.carrying import failed_by_own_check, pytest_outcome
 from pytest_d4r.plugin.host import Host
 from pytest_d4r.report import text
 from pytest_d4r.report.junit import properties
@@ -45,9 +45,9 @@ class CallHooks:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         name = item.nodeid.partition("::")[2]
-        self.journals.current = Journal(_name_of(item), f"{item.path}::{name}")
         if len(self._host.plan.switch_sets) > 1:  # one set, as the rerun command has, adds no id
-            self.journals.current.test = f"{item.path}::{name.partition('[')[0]}"
+            name = name.partition("[")[0]
+        self.journals.current = Journal(_name_of(item), f"{item.path}::{name}")
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
@@ -107,9 +107,7 @@ def _completed(result: Result, call: pytest.CallInfo[None], report: pytest.TestR
     result = replace(result, outcome=pytest_outcome(report), test=report.nodeid)
     if not report.failed or result.verdict == Outcome.FAIL:
         return result
-    cause = call.excinfo.exconly() if call.excinfo else report.longreprtext
-    reasons = (f"the test failed: {cause}", *result.reasons)
-    return replace(result, tag="the test's own check", reasons=reasons)
+    return failed_by_own_check(result, call, report)
 
 
 def _adapt_hypothesis(item: Any) -> None:

@@ -1,5 +1,7 @@
 """How pytest is told of a verdict."""
 
+from dataclasses import replace
+
 import pytest
 
 from pytest_d4r.report import text
@@ -19,6 +21,15 @@ def exception_for(result: Result) -> BaseException:
 def pytest_outcome(report: pytest.TestReport) -> str:
     is_xfail = report.skipped and hasattr(report, "wasxfail")
     return Outcome.XFAIL.value if is_xfail else report.outcome
+
+
+def failed_by_own_check(
+    result: Result, call: pytest.CallInfo[None], report: pytest.TestReport
+) -> Result:
+    """For a test that failed apart from its verdict: by an assert, a time-out or a strict xfail."""
+    cause = call.excinfo.exconly() if call.excinfo else report.longreprtext
+    reasons = (f"the test failed: {cause}", *result.reasons)
+    return replace(result, tag="the test's own check", reasons=reasons)
 
 
 def show_once(item: pytest.Item, report: pytest.TestReport, result: Result) -> None:

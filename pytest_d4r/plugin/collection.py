@@ -90,7 +90,7 @@ def _module_order(item: Any) -> tuple[int, str, str]:
     if not case:
         return 0, "", ""
     # A recipe's launches keep their order, as each feeds the next.
-    kernel = case.kernel if case.option == "capture" else ""
+    kernel = case.kernel if case.is_captured else ""
     return item.callspec.indices.get("d4r_device", 0), case.group, kernel
 
 

@@ -35,17 +35,19 @@ class CompileRun:
 
     @cached_property
     def _found(self) -> tuple[list[Unit], list[str]]:
+        """The modules, and remarks on them."""
         return find_units(self.host.plan)
 
     @cached_property
     def jobs(self) -> dict[str, tuple[Unit, str, Switches]]:
         """By the name of each item."""
         plan = self.host.plan
+        units, _ = self._found
         jobs = {}
         for switches in plan.switch_sets:
             suffix = f"-{switches.name}" if len(plan.switch_sets) > 1 else ""
             for target in plan.targets:
-                for unit in self._found[0]:
+                for unit in units:
                     jobs[f"compile[{unit.id}-{target}{suffix}]"] = unit, target, switches
         return jobs
 
@@ -59,9 +61,11 @@ class CompileRun:
     def header(self) -> list[str]:
         """Finds wrong use before any item runs."""
         with self.host.ending_the_run():
-            lines = list(self._found[1])
-            for switches in () if self.host.only_collects else self.host.plan.switch_sets:
-                lines += self.bench(switches).describe()
+            _, remarks = self._found
+            lines = list(remarks)
+            if not self.host.only_collects:
+                for switches in self.host.plan.switch_sets:
+                    lines += self.bench(switches).describe()
         return lines
 
     @cached_property
@@ -133,15 +137,14 @@ class _Compile(pytest.Item):
         super().__init__(**details)
         self._run = run
         self._unit, self._target, self._switches = run.jobs[self.name]
-
         self.result: Result | None = None
 
     def runtest(self) -> None:
         self.bench = self._run.bench(self._switches)
-        job = self.bench, self._unit, self._target
         with self._run.host.ending_the_run(exits=True):
             examined = self.bench.examine(self._unit, self._target)
-        self.result = result_of(*job, examined, outcome(examined.evidence))
+        verdict = outcome(examined.evidence)
+        self.result = result_of(self.bench, self._unit, self._target, examined, verdict)
         if self.result.verdict != Outcome.PASS:
             raise exception_for(self.result)
 

@@ -74,6 +74,15 @@ class Host:
         )
 
     @property
+    def worker_specs(self) -> list[str]:
+        """How xdist is to start each worker. Empty if there are none."""
+        return self.config.getoption("tx", None) or []
+
+    @property
+    def has_remote_workers(self) -> bool:
+        return not all(spec.startswith("popen") for spec in self.worker_specs)
+
+    @property
     def reports_a_shard(self) -> bool:
         return bool(self.settings.json and self.settings.shard)
 
@@ -143,5 +152,5 @@ class Host:
         self.item = item
 
     def pytest_unconfigure(self) -> None:
-        if "session" in vars(self):
+        if "session" in vars(self):  # asking for it would open one
             self.session.close()

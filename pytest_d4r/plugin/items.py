@@ -41,7 +41,9 @@ class ItemHooks:
             return (yield)
         from pytest_d4r.plugin.attempt import ATTEMPT
 
-        attempt = self._attempt = item.stash[ATTEMPT] = self._prepare(item, case)
+        attempt = self._prepare(item, case)
+        self._attempt = attempt
+        item.stash[ATTEMPT] = attempt
         if nextitem and (following := case_of(nextitem)):
             device = attempt.examination.device
             if device.driver and self._may_start_early(nextitem, following, after=item):
@@ -61,7 +63,7 @@ class ItemHooks:
         if settings.repeat > 1 or settings.work or settings.against:
             return False
         # A user's test may never ask for its replay, and loading a recipe's launch runs others.
-        if not is_built_in(item) or case.option != "capture":
+        if not is_built_in(item) or not case.is_captured:
             return False
         is_marked = any(mark.name in _MAY_NOT_RUN for mark in item.iter_markers())
         return not is_marked and _switches(item) == _switches(after)
@@ -70,7 +72,8 @@ class ItemHooks:
         """Keeps a driver busy with the next item while pytest ends this one."""
         from pytest_d4r.replay.examination import Examination
 
-        examination = self._ahead = Examination(self._host.session, case, device)
+        examination = Examination(self._host.session, case, device)
+        self._ahead = examination
         device.run_next(lambda: examination.launch)
 
     def _prepare(self, item: Any, case: "Case") -> "Attempt":

@@ -27,7 +27,7 @@ class ReportFiles:
         if only_collects(config) or config.getoption("help", False):
             return cls({})
         paths = options.report_paths(config)
-        blank_old_reports(paths | _junit_path(config.option))
+        blank_old_reports(paths | junit_path(config.option))
         if not paths:
             return cls({})
         named = options.plain_settings(config, INPUT_OPTIONS, skip_empty=True)
@@ -41,10 +41,10 @@ def blank_named_reports(known: argparse.Namespace) -> None:
     if any(getattr(known, mode, False) for mode in ("help", *MODES_THAT_RUN_NOTHING)):
         return
     with suppress(D4rError):  # `claim` reports it
-        blank_old_reports(named_reports(known) | _junit_path(known))
+        blank_old_reports(named_reports(known) | junit_path(known))
 
 
-def _junit_path(known: argparse.Namespace) -> dict[str, Path]:
+def junit_path(known: argparse.Namespace) -> dict[str, Path]:
     """As pytest reads --junitxml."""
     text = getattr(known, "xmlpath", None)
     return {JUNIT: Path(os.path.expanduser(os.path.expandvars(text)))} if text else {}

@@ -1,8 +1,6 @@
 """On the controller, before any test: finds wrong use, opens the devices, and briefs workers."""
 
-import os
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import pytest
@@ -10,8 +8,9 @@ import pytest
 from pytest_d4r.errors import D4rError
 from pytest_d4r.plugin import options
 from pytest_d4r.plugin.host import Host
+from pytest_d4r.plugin.reports import junit_path
 from pytest_d4r.replay.destinations import check_destinations, check_folder, check_junit
-from pytest_d4r.report.files import is_plain_file
+from pytest_d4r.report.files import JUNIT, is_plain_file
 from pytest_d4r.report.text import printable
 
 
@@ -23,27 +22,28 @@ class Startup:
         self.shown: list[str] = []  # what of it was known in time for pytest's header
 
     @property
-    def _worker_places(self) -> list[str]:
-        return self._host.config.getoption("tx", None) or []
-
-    @property
     def _lets_workers_start_first(self) -> bool:
         """With `auto`, one choice must be made here for all of them."""
         settings = self._host.settings
         is_named = settings.device != "auto" or bool(settings.zluda or settings.compile_only)
-        return is_named and bool(self._worker_places) and not (settings.install or settings.texture)
+        return (
+            is_named
+            and bool(self._host.worker_specs)
+            and not (settings.install or settings.texture)
+        )
 
     def check_options(self) -> None:
         host = self._host
         host.request.refuse_idle_options(host.config)
-        folders = host.destinations()
-        for option, path in folders.items():
-            check_folder(path, option)
-        if junit := host.config.getoption("xmlpath", None):
-            folders["--junitxml"] = Path(os.path.expandvars(junit)).expanduser().absolute()
-        check_destinations(folders, host.settings)
-        if junit and is_plain_file(folders["--junitxml"]):
-            check_junit(folders["--junitxml"])
+        outputs = host.destinations()
+        for option, folder in outputs.items():
+            check_folder(folder, option)
+        if junit := junit_path(host.config.option).get(JUNIT):
+            junit = junit.absolute()
+            outputs["--junitxml"] = junit
+        check_destinations(outputs, host.settings)
+        if junit and is_plain_file(junit):
+            check_junit(junit)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self) -> None:
@@ -67,8 +67,7 @@ class Startup:
     def _open(self) -> None:
         host = self._host
         is_wanted = options.is_asked(host.config) or host.request.asked.gate or host.compiles
-        are_local = all(place.startswith("popen") for place in self._worker_places)
-        if not (is_wanted and are_local):
+        if not is_wanted or host.has_remote_workers:
             return
         if host.compiles:
             self.header += host.compiles.header()
@@ -77,11 +76,13 @@ class Startup:
             plan = host.plan
             if host.settings.capture or host.settings.recipe:
                 self.header += plan.selection.remarks
-        for switches in () if host.only_collects else plan.switch_sets:
+        if host.only_collects:
+            return
+        for switches in plan.switch_sets:
             candidate = host.sides(switches)[0]
             self._device_name = candidate.name
             self.header += host.describe(candidate)
-        if self._worker_places and not host.only_collects:
+        if host.worker_specs:
             host.session.close()  # the workers open their own
 
     def pytest_report_header(self) -> list[str]:

@@ -13,7 +13,7 @@ from pytest_d4r.plugin.startup import Startup
 from pytest_d4r.report import text
 from pytest_d4r.report.documents import Report, ShardFacts
 from pytest_d4r.report.files import is_plain_file, write_reports
-from pytest_d4r.report.html import Gallery
+from pytest_d4r.report.gallery import Gallery
 from pytest_d4r.verdict.conclude import Conclusion, Ending, conclude, is_whole
 from pytest_d4r.verdict.result import Result, in_order
 
@@ -32,16 +32,18 @@ class Summary:
         self._conclusion = Conclusion(0)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if (payload := vars(report).pop("d4r", None)) is not None:
-            self._ending = replace(self._ending, used_fixtures=True)
-        for each in filter(None, (payload, vars(report).pop("d4r_calls", None))):
-            self._take(each)
+        for name in ("d4r", "d4r_calls"):
+            # Taken off the report, which pytest keeps to the end of the run.
+            payload = vars(report).pop(name, None)
+            if payload is not None:
+                self._ending = replace(self._ending, used_fixtures=True)
+            if payload:  # it is empty for a test that used a fixture and had no launch
+                self._take(payload)
 
     def _take(self, payload: dict[str, Any]) -> None:
         result = Result.from_plain(payload["result"])
         self._results.append(result)
         self._devices |= dict.fromkeys(payload["devices"])
-        self._ending = replace(self._ending, used_fixtures=True)
         if "selected" in payload:
             self._ending = replace(self._ending, selected=payload["selected"])
             self._run_identity = payload["run"]
@@ -136,6 +138,7 @@ class Summary:
 
     def _shard_facts(self) -> ShardFacts | None:
         host = self._host
+        # A run that was refused may have no plan, and making one would raise again.
         shard = host.plan.narrowing.shard if "plan" in vars(host) else None
         if not shard:
             return None

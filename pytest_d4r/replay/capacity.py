@@ -28,7 +28,9 @@ def worker_count(plan: Plan, device: OpenDevice) -> int | None:
 def _largest_launch(plan: Plan) -> int:
     largest = 0
     for path in plan.settings.capture:
-        for capture, entries in () if tests_folder(path) else find_captures(path):
+        if tests_folder(path):  # ZLUDA's own tests hold a few bytes each
+            continue
+        for capture, entries in find_captures(path):
             for entry in entries:
                 with suppress(InputError):  # its item will report that
                     largest = max(largest, sum(capture.allocation_sizes(entry).values()))

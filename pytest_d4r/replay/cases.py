@@ -78,6 +78,10 @@ class Case:
         return self.load(device)
 
     @property
+    def is_captured(self) -> bool:
+        return self.option == "capture"
+
+    @property
     def names(self) -> tuple[str, ...]:
         """What --d4r-kernel may call it."""
         return (self.kernel, self.label) if self.label else (self.kernel,)

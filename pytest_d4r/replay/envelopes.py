@@ -22,7 +22,7 @@ class EnvelopeFolder:
         self.texts = texts
         self._stems = {name.rpartition("-")[0] for name in texts}
 
-    def candidate_name(self, launch: Launch, profile: str) -> str:
+    def possible_name(self, launch: Launch, profile: str) -> str:
         """Empty if no file can be this launch's.
 
         That is cheap to see, while the whole name needs a digest of all the launch's data.
@@ -32,7 +32,7 @@ class EnvelopeFolder:
         return ""
 
     def find(self, launch: Launch, profile: str) -> Envelope | None:
-        return self.read(self.candidate_name(launch, profile))
+        return self.read(self.possible_name(launch, profile))
 
     def is_plain(self, name: str) -> bool:
         """Whether a file holds an envelope and nothing else."""

@@ -121,7 +121,7 @@ class Examination:
         if not self.fault and (replayed := self.replayed):
             with self._noting_faults():
                 with self._step("launch"):
-                    self.envelope_name = session.envelopes.candidate_name(replayed.launch, profile)
+                    self.envelope_name = session.envelopes.possible_name(replayed.launch, profile)
                     envelope = session.envelopes.read(self.envelope_name)
                 baseline = self._against_baseline(replayed)
                 is_timed = baseline and not baseline.fault
@@ -170,6 +170,7 @@ class Examination:
         baseline = self._run_baseline(device, candidate)
         if candidate and not candidate.comparison.unallowed:  # so it needs no excuse
             return baseline
+        # A fault's kind starts with its step. A device remembers a compile that failed.
         if baseline and baseline.fault and baseline.fault.kind.startswith("launch"):
             # The failure may come and go, or the candidate may hold the memory that it needs.
             self.device.close()

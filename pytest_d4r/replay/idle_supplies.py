@@ -36,7 +36,7 @@ def refuse_idle_supplies(plan: Plan, typed: Collection[str]) -> None:
         return
     try:
         for case, launch in _launches(cases):
-            offsets = offset_options(launch, settings, is_captured=case.option == "capture")
+            offsets = offset_options(launch, settings, is_captured=case.is_captured)
             for key in (*offsets, *used_supplies(plan.inputs, launch)):
                 waiting.pop(key, None)
             if not waiting:

@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_d4r.replay.known_failures import KIND, VERSION, KnownFailures, parse_pin, pin_to_plain
-from pytest_d4r.report.documents import JSON_VERSION
-from pytest_d4r.support import limits
+from pytest_d4r.report.merging import read_report
 from pytest_d4r.support.files import read_text, refuse_inside, write_output
 from pytest_d4r.support.tables import Table
 from pytest_d4r.support.toml_edits import revise
@@ -30,8 +29,7 @@ def update_known_failures(path: Path, report: Path, pattern: str = "") -> ListCh
     New entries go under `pattern`, or else under the profile that they failed on.
     """
     refuse_inside(path, [report], "the list")
-    run = Table.read_json(report, "is not a report from --d4r-json: {}", limits.MODULE_BYTES)
-    run.check_version(JSON_VERSION)
+    run = read_report(report)
     if path.exists():
         text = read_text(path)
     else:
@@ -51,8 +49,10 @@ def update_known_failures(path: Path, report: Path, pattern: str = "") -> ListCh
             table = tables.setdefault(holders[0] if holders else pattern or profile, {})
             entry = _entry(result, known.find(profile, name))
             if entry is not None and entry != table.get(name):
-                changes.pinned += name in table
-                changes.added += name not in table
+                if name in table:
+                    changes.pinned += 1
+                else:
+                    changes.added += 1
                 table[name] = entry
         elif state not in ("", State.EMPTY) and holders:
             changes.dropped += 1

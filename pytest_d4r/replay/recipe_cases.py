@@ -8,7 +8,6 @@ from pathlib import Path
 
 from pytest_d4r.build.compiler import Source
 from pytest_d4r.build.jit import Built, Jit
-from pytest_d4r.build.passes import Pass
 from pytest_d4r.capture.folder import Capture
 from pytest_d4r.capture.store import PackStore
 from pytest_d4r.compare.identity import launch_digest
@@ -47,7 +46,7 @@ class RecipeLaunches:
         return self._jit.build(variant.source, variant.passes, device, cubin=variant.cubin)
 
     def module(self, variant: Variant, step: RecipeStep, device: Device) -> Module:
-        edited = self._inputs.edited(step.kernel, *_build_of(variant))
+        edited = self._inputs.edited(step.kernel, _compiled_source(variant), variant.passes)
         return edited(device.info) if edited else self._own_module(variant, step, device)
 
     def _own_module(self, variant: Variant, step: RecipeStep, device: Device) -> Module:
@@ -92,7 +91,9 @@ class RecipeLaunches:
         self, variant: Variant, step: RecipeStep, device: Device, baseline: OpenDevice
     ) -> Module:
         """As `baseline_launch` chooses: an edit is for both sides only where the devices differ."""
-        if edited := self._inputs.baseline_edited(step.kernel, *_build_of(variant)):
+        if edited := self._inputs.baseline_edited(
+            step.kernel, _compiled_source(variant), variant.passes
+        ):
             return edited(baseline.info)
         if isinstance(device, OpenDevice) and baseline.runs_as(device, step.kernel):
             return self._own_module(variant, step, baseline)
@@ -136,7 +137,7 @@ class RecipeLaunches:
     def _contents_digest(self) -> str:
         words = [recipe_digest(self.path, self.variants)]
         # An edited source finds headers in the recipe's folders too.
-        sources = dict.fromkeys(_build_of(variant)[0] for variant in self.variants)
+        sources = dict.fromkeys(_compiled_source(variant) for variant in self.variants)
         for edit in filter(None, (self._inputs.forced, self._inputs.baseline_edit)):
             for source in filter(None, sources):
                 edited = replace(source, path=edit.path, includes=source.folders)
@@ -154,6 +155,7 @@ class RecipeLaunches:
                 if not step.is_checked:
                     continue
                 frames[step.kernel] += 1
+                source = _compiled_source(variant)
                 case = Case(
                     group=safe_name(self.path.stem),
                     option="recipe",
@@ -168,8 +170,10 @@ class RecipeLaunches:
                     needs_baseline=variant.needs_baseline(step),
                     contents_digest=lambda: self._contents_digest,
                     supplies=partial(_build_supplies, variant),
-                    edited=self._inputs.edited(step.kernel, *_build_of(variant)),
-                    baseline_edited=self._inputs.baseline_edited(step.kernel, *_build_of(variant)),
+                    edited=self._inputs.edited(step.kernel, source, variant.passes),
+                    baseline_edited=self._inputs.baseline_edited(
+                        step.kernel, source, variant.passes
+                    ),
                 )
                 cases.append(case)
         return cases
@@ -204,14 +208,14 @@ def _have_same_inputs(one: Launch, other: Launch) -> bool:
 
 
 def _build_supplies(variant: Variant) -> tuple[str, ...]:
-    source = _build_of(variant)[0]
+    source = _compiled_source(variant)
     is_compiled = source and (variant.cubin or not source.is_ptx)
     return ("compiler", "arch") if is_compiled else ()
 
 
-def _build_of(variant: Variant) -> tuple[Source | None, tuple[Pass, ...]]:
-    """How an edited source is compiled."""
-    return (variant.source if isinstance(variant.source, Source) else None), variant.passes
+def _compiled_source(variant: Variant) -> Source | None:
+    """None for a module that is taken as it is. An edited source is compiled like this one."""
+    return variant.source if isinstance(variant.source, Source) else None
 
 
 @lru_cache(maxsize=2)  # a chain holds its buffers

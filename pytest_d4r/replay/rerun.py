@@ -30,7 +30,7 @@ def rerun_command(case: Case, device: OpenDevice, settings: Settings, test: str 
         settings = replace(settings, ptx=None)
     if is_source(settings.against) and not case.baseline_edited:
         settings = replace(settings, against="", max_slowdown=0)
-    if case.option == "capture" and not settings.compiles_a_side:
+    if case.is_captured and not settings.compiles_a_side:
         settings = replace(settings, compiler="", arch="", ptx_version="")
     return portable_command(words + settings.arguments(), settings.root)
 

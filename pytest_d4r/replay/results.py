@@ -32,7 +32,7 @@ def result_of(examination: Examination, verdict: Verdict | None, test: str = "")
     case = examination.case
     device = examination.device
     settings = examination.session.plan.settings
-    taken = vars(examination)
+    taken = vars(examination)  # a cached property is in here only once its step was taken
     result = Result(
         id=case.id,
         source=str(case.source),
@@ -47,7 +47,7 @@ def result_of(examination: Examination, verdict: Verdict | None, test: str = "")
     if launch := taken.get("launch"):
         result = replace(
             result,
-            offsets=offset_options(launch, settings, is_captured=case.option == "capture"),
+            offsets=offset_options(launch, settings, is_captured=case.is_captured),
             supplies=_supplies(examination, launch),
         )
     how_to_type = _TYPE_A_CALL if case.option == CALL else _TYPE_A_LAUNCH

@@ -149,7 +149,8 @@ class Session:
 
             name = f"precompile {device.zluda.library} {device.name} {device.switches}"
             rows = self._once.do(name, lambda: self._precompile(device, cases))
-            outcomes = self._precompiled[device] = [ModuleOutcome(**row) for row in rows]
+            outcomes = [ModuleOutcome(**row) for row in rows]
+            self._precompiled[device] = outcomes
             device.failures |= {each.digest: each.problem for each in outcomes if not each.loads}
         return self._precompiled[device]
 

@@ -26,11 +26,11 @@ class Leftovers:
     envelopes: list[str]  # by name
     known_failures: list[tuple[str, str]]  # by table and id
 
-    def describe(self, verdict: str) -> list[str]:
-        """`verdict` says what became of them."""
+    def describe(self, fate: str) -> list[str]:
+        """`fate` says what became of them."""
         ids = [launch_id for _, launch_id in self.known_failures]
         return [
-            f"no launch of this run matches {counted(len(names), kind)}, {verdict}: "
+            f"no launch of this run matches {counted(len(names), kind)}, {fate}: "
             f"{listing(names, _NAMES_SHOWN)}"
             for kind, names in (("envelope", self.envelopes), ("known failure", ids))
             if names

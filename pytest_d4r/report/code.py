@@ -32,10 +32,15 @@ def changes(results: Sequence[Result]) -> list[tuple[Result, CodeResult]]:
     return sorted(((result, code) for result in results for code in result.code), key=harm)
 
 
+def shown_target(result: Result) -> str:
+    """With the mark of its switch set, which `result.target` lacks."""
+    return result.profile.removeprefix("compile-")
+
+
 def kernel_row(result: Result, code: CodeResult) -> tuple[str, ...]:
     cells = [_both(f"{code.old[name]:,}", f"{code.new[name]:,}") for name in LABELS]
     seconds = f"{result.baseline_compile_seconds:.2f} -> {result.compile_seconds:.2f}"
-    return demangle(code.kernel), result.profile.removeprefix("compile-"), *cells, seconds
+    return demangle(code.kernel), shown_target(result), *cells, seconds
 
 
 def _both(old: str, new: str) -> str:

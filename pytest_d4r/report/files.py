@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from pytest_d4r.errors import D4rError, UsageError
 from pytest_d4r.report.documents import Report, to_json, to_markdown
-from pytest_d4r.report.html import Gallery, to_html
+from pytest_d4r.report.gallery import Gallery
+from pytest_d4r.report.html import to_html
 from pytest_d4r.report.junit import unfinished_junit
 from pytest_d4r.support.files import keep_copy, lies_in, reason, user_path, write_output
 from pytest_d4r.support.programs import program_kind

@@ -12,8 +12,8 @@ VERSION = 1
 PICTURE_BYTES = 48 << 20
 
 
-class _Entry(NamedTuple):
-    """Entries sort with the worst launch first."""
+class _Rank(NamedTuple):
+    """Ranks sort with the worst launch first."""
 
     severity: tuple[Any, ...]
     test: str
@@ -29,20 +29,20 @@ class Gallery:
     def __init__(self) -> None:
         self.encoded: dict[str, str] = {}  # JSON, by test
         self.dropped: set[str] = set()  # the tests whose pictures did not fit
-        self._kept: list[_Entry] = []  # sorted
-        self._cutoff: _Entry | None = None  # the worst that was dropped
+        self._kept: list[_Rank] = []  # sorted
+        self._cutoff: _Rank | None = None  # the worst that was dropped
         self._bytes = 0
 
     def add(self, result: Result, pictures: Mapping[str, Any]) -> None:
-        entry = _Entry(result.severity, result.test)
+        rank = _Rank(result.severity, result.test)
         self._forget(result.test)  # a test that is run again brings new pictures
-        if self._cutoff and entry > self._cutoff:
+        if self._cutoff and rank > self._cutoff:
             self.dropped.add(result.test)
             return
         encoded = json.dumps(pictures, separators=(",", ":"), sort_keys=True)
         self.encoded[result.test] = encoded
         self._bytes += len(encoded)
-        bisect.insort(self._kept, entry)
+        bisect.insort(self._kept, rank)
         while len(self._kept) > 1 and self._bytes > PICTURE_BYTES:
             self._drop(self._kept[-1])
 
@@ -61,16 +61,16 @@ class Gallery:
         for plain in plains:
             _check(plain)
             for test in by_test.keys() & plain["dropped"]:
-                gallery._drop(_Entry(by_test[test].severity, test))
+                gallery._drop(_Rank(by_test[test].severity, test))
             for test in by_test.keys() & plain["kept"]:
                 gallery.add(by_test[test], plain["kept"][test])
         return gallery
 
-    def _drop(self, entry: _Entry) -> None:
+    def _drop(self, rank: _Rank) -> None:
         """Drops this launch's pictures, and those of every milder one."""
-        self._cutoff = min(entry, self._cutoff or entry)
-        self.dropped.add(entry.test)
-        while self._kept and self._kept[-1] >= entry:
+        self._cutoff = min(rank, self._cutoff or rank)
+        self.dropped.add(rank.test)
+        while self._kept and self._kept[-1] >= rank:
             test = self._kept.pop().test
             self._bytes -= len(self.encoded.pop(test))
             self.dropped.add(test)
@@ -79,7 +79,7 @@ class Gallery:
         self.dropped.discard(test)
         if test in self.encoded:
             self._bytes -= len(self.encoded.pop(test))
-            self._kept = [entry for entry in self._kept if entry.test != test]
+            self._kept = [rank for rank in self._kept if rank.test != test]
 
 
 def _check(plain: Any) -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 from string import Template
 
 from pytest_d4r.report.documents import Report, spell_infinities
-from pytest_d4r.report.gallery import Gallery as Gallery
+from pytest_d4r.report.gallery import Gallery
 from pytest_d4r.report.page_data import page_data
 
 # They share one scope. The last one starts the page.

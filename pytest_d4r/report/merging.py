@@ -78,9 +78,14 @@ def _joined(endings: list[Ending]) -> Ending:
     )
 
 
-def _read(path: Path) -> _Shard:
+def read_report(path: Path) -> Table:
     root = Table.read_json(path, "is not a report from --d4r-json: {}", limits.ALLOCATION_BYTES)
     root.check_version(JSON_VERSION)
+    return root
+
+
+def _read(path: Path) -> _Shard:
+    root = read_report(path)
     if not root.data.get("shard"):
         if not root.flag("complete", True):
             raise InputError(f"{path} is from a run that did not end. Run its shard again.")

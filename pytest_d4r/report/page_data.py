@@ -36,17 +36,16 @@ def page_data(report: Report, without_room: Collection[str]) -> dict[str, Any]:
                 **_details(result),
             }
         )
-    notes = text.note_counts(results)
     return {
         "headline": report.headline,
         "hasFailed": bool(report.exit_status) or not report.is_complete,
         "isCompileOnly": report.is_compile_only,
         "problems": _problems(report),
-        "warnings": text.gate_warnings(report.results),
+        "warnings": text.gate_warnings(results),
         "failures": _failures(results, worst_first),
         "remarks": report.remarks,
         "devices": report.devices,
-        "notes": notes,
+        "notes": text.note_counts(results),
         "tables": _tables(results, has_profiles),
         "columns": _MODULE_COLUMNS if report.is_compile_only else text.COLUMNS,
         "launches": launches,
@@ -113,7 +112,7 @@ def _launch_row(result: Result, has_profiles: bool) -> tuple[Sequence[str], Sequ
 
 
 def _module_row(result: Result) -> tuple[Sequence[str], Sequence[Any]]:
-    target = result.profile.removeprefix("compile-")
+    target = code.shown_target(result)
     kernels = result.totals.get("kernels", 0)
     changed = len(result.code)
     counts = [f"{count:,}" if count else "" for count in (kernels, changed)]

@@ -229,7 +229,7 @@ def _launch_tables(results: Sequence[Result]) -> list[TextTable]:
 def _module_tables(results: Sequence[Result]) -> list[TextTable]:
     # What neither side compiles is no news, and a changed kernel has a row of its own.
     modules = [
-        (verdict_words(result), result.id, result.profile.removeprefix("compile-"))
+        (verdict_words(result), result.id, code.shown_target(result))
         for result in notable(results)
         if result.has_failed or result.direction == Direction.CLOSER
     ]

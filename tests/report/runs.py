@@ -24,7 +24,8 @@ from pytest_d4r.launch import (
 from pytest_d4r.replay.replay import Replay
 from pytest_d4r.replay.results import output_results
 from pytest_d4r.report.documents import Report, to_json
-from pytest_d4r.report.html import Gallery, to_html
+from pytest_d4r.report.gallery import Gallery
+from pytest_d4r.report.html import to_html
 from pytest_d4r.report.pictures import pictures
 from pytest_d4r.verdict.result import MovementResult, Result
 

@@ -50,7 +50,9 @@ def surface_picture(
         "step": step,
         "hasRows": " y=" in shape.place(0, 0),
         "slices": _slice_names(shape),
-        "cells": {name: pack(np.uint8(1) * (n > 0)) for name, n in survey.cell_counts.items()},
+        "cells": {
+            name: pack((counts > 0).astype(np.uint8)) for name, counts in survey.cell_counts.items()
+        },
     }
     if run and (threads := writers(subject.launch, part, run)) is not None:
         picture["operands"] = operands(subject.launch, threads[elements_at(texels, channels)])
