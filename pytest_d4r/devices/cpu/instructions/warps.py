@@ -15,6 +15,9 @@ from pytest_d4r.devices.cpu.rules import (
 )
 from pytest_d4r.devices.cpu.stamps import Race
 from pytest_d4r.launch import Array
+from pytest_d4r.ptx.syntax import Instruction
+
+_SHUFFLE_MODES = ("up", "down", "bfly", "idx")
 
 
 def _with_members(op: Opcode, result: str, operands: str, function: Operation) -> Rule:
@@ -26,12 +29,17 @@ def _with_members(op: Opcode, result: str, operands: str, function: Operation) -
     )
 
 
-def _source_lane(mode: str, lane: Array, distance: Array, bounds: Array) -> tuple[Array, Array]:
+def shuffle_mode(shuffle: Instruction) -> str:
+    return next(word for word in shuffle.opcode.split(".") if word in _SHUFFLE_MODES)
+
+
+def source_lane(mode: str, lane: Array, distance: Array, bounds: Array) -> tuple[Array, Array]:
     """The lane that each one reads, and whether that is in range. If not, it reads itself.
 
     The second byte of `bounds` marks the bits of a lane's number that name its segment of the
     warp. The first byte is the limit within a segment.
     """
+    distance = distance & 31
     segment = (bounds >> 8) & 31
     limit = (lane & segment) | (bounds & 31 & ~segment)
     if mode == "up":
@@ -59,13 +67,13 @@ def _check_sources(lanes: Lanes, source: Array, members: Array) -> None:
 
 
 def _shuffle(op: Opcode) -> Rule:
-    mode = op.choose(("up", "down", "bfly", "idx"))
+    mode = op.choose(_SHUFFLE_MODES)
 
     def run(lanes: Lanes, a: Array, b: Array, c: Array, members: Array) -> tuple[Array, Array]:
         # Where all warps shuffle alike, the sources are worked out for just one.
         is_alike = len(b) == len(c) == 1 and lanes.are_whole_warps
         lane = (LANE_NUMBERS if is_alike else lanes.lane).view(np.int32)
-        source, inside = _source_lane(mode, lane, distance=b & 31, bounds=c)
+        source, inside = source_lane(mode, lane, distance=b, bounds=c)
         if lanes.memory.races:
             _check_sources(lanes, np.resize(source, lanes.count), members)
         table = lanes.by_warp(a)
