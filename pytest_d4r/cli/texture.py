@@ -8,12 +8,19 @@ from pytest_d4r.binaries.amdgpu import TARGETS
 from pytest_d4r.build.texture.builder import build_textures
 from pytest_d4r.build.texture.recipe import SHADER_MODES, TextureRecipe, read_texture_recipe
 from pytest_d4r.cli import FAILED
-from pytest_d4r.cli.arguments import DEVICE, SUPPLIES, add_settings, path, settings_of
+from pytest_d4r.cli.arguments import (
+    DEVICE,
+    SUPPLIES,
+    add_settings,
+    path,
+    settings_of,
+    typed_settings,
+)
 from pytest_d4r.cli.reporting import exit_status
 from pytest_d4r.errors import UsageError
 from pytest_d4r.replay.session import open_session
 from pytest_d4r.report.text import printable
-from pytest_d4r.settings import Settings
+from pytest_d4r.settings import OPTIONS, Settings
 from pytest_d4r.support.files import refuse_inside
 from pytest_d4r.validation.pytest_run import validate_in_pytest
 from pytest_d4r.validation.rewrites import check_rewrites
@@ -61,6 +68,9 @@ def run(parsed: argparse.Namespace) -> int:
     settings = settings_of(parsed)
     if not recipe.binary or not (recipe.output_directory or parsed.check_rewrite):
         raise UsageError("name a BINARY and an --output-directory, here or in the recipe")
+    idle = [name for name in typed_settings(parsed) if name in SUPPLIES]
+    if idle and not settings.capture:
+        raise UsageError(f"--{OPTIONS[idle[0]].dashed} has no effect without --capture")
     settings = replace(settings, modules=(*settings.modules, recipe.binary))
     return _check(recipe, settings) if parsed.check_rewrite else _build(recipe, settings)
 

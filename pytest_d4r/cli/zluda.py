@@ -83,6 +83,12 @@ def _list() -> None:
 
 
 def _release(parsed: argparse.Namespace) -> releases.Release:
+    if parsed.commit and not parsed.release:
+        raise UsageError(
+            "--commit has no effect without --release. Give the fork's as --fork=COMMIT."
+        )
+    if (parsed.nightly or parsed.rocm_version) and (parsed.archive or parsed.release):
+        raise UsageError("--nightly and --rocm-version choose a build of the fork. Use --fork.")
     mirror = parsed.mirror.rstrip("/")
     if parsed.archive:
         return releases.archive(parsed.archive)

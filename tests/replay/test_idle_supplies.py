@@ -1,4 +1,4 @@
-"""`d4r record` and `d4r bisect` refuse an option that no launch needs, before they do any work."""
+"""Commands refuse an option that no launch needs, before they do any work."""
 
 import shutil
 from pathlib import Path
@@ -83,3 +83,8 @@ def test_a_search_through_compiles_takes_no_input_of_a_replay():
     words = "bisect", "commits", "--repo=.", "--build=true", "--good=a", "--bad=b"
     done = d4r(*words, "--compile-only=gfx1201", "--capture=capture", "--pad=8")
     done.expect(2, "--pad has no effect with --compile-only")
+
+
+def test_a_texture_build_with_no_capture_takes_no_input_of_a_replay():
+    done = d4r("texture", "other.ptx", "--output-directory=out", "--ptx=other.ptx")
+    done.expect(2, "--ptx has no effect without --capture")

@@ -319,3 +319,8 @@ def test_an_alias_is_made_where_a_symlink_silently_is_not(monkeypatch):
     monkeypatch.setattr(Path, "symlink_to", lambda *_: None)  # as under Wine 8
     install_version(1).expect(0)
     assert Path("build/libcuda.so.1").read_bytes() == b"version 1"
+
+
+@pytest.mark.parametrize("option", ["--commit=abc1234", "--nightly", "--rocm-version=6"])
+def test_an_option_that_would_choose_no_build_is_refused(option):
+    d4r("zluda", "install", "--archive=absent.zip", option).expect(2, option.partition("=")[0])
