@@ -28,6 +28,7 @@ from pytest_d4r.verdict.evidence import Baseline, Evidence, Fault, Origin
 from pytest_d4r.verdict.words import State
 
 _TIMING_RUNS = 5
+_OUT_OF_MEMORY = "CUDA_ERROR_OUT_OF_MEMORY"
 SAME_SIDES = (
     "the baseline is the same as the candidate (library, switches, overrides and module), which "
     "proves nothing: judged against the capture alone"
@@ -170,10 +171,10 @@ class Examination:
         baseline = self._run_baseline(device, candidate)
         if candidate and not candidate.comparison.unallowed:  # so it needs no excuse
             return baseline
-        # A fault's kind starts with its step. A device remembers a compile that failed.
+        # A launch's failure may come and go. A device remembers a compile that failed.
         if baseline and baseline.fault and baseline.fault.kind.startswith("launch"):
-            # The failure may come and go, or the candidate may hold the memory that it needs.
-            self.device.close()
+            if _OUT_OF_MEMORY in baseline.fault.message:
+                self.device.close()  # only then, as a restart costs as much as many launches
             baseline = self._run_baseline(device, candidate)
         if baseline and baseline.fault:
             with self._step("launch", Origin.INPUT):

@@ -67,13 +67,28 @@ def first_verdict(monkeypatch, run, **options):
 
 
 def test_a_baseline_that_fails_once_is_asked_again(capture, monkeypatch):
-    failures = [DeviceError("out of memory")]
+    failures = [DeviceError("a fault that comes and goes")]
 
     def run(is_candidate, launch, outputs):
         if is_candidate:
             outputs.allocations[1][4] = 8
         elif failures:
             raise failures.pop()
+        return outputs
+
+    verdict = first_verdict(monkeypatch, run, capture=(capture,))
+    assert (verdict.outcome, verdict.direction) == ("failed", "further")
+
+
+def test_a_candidate_gives_back_the_memory_that_the_baseline_lacks(capture, monkeypatch):
+    closed = []
+    monkeypatch.setattr(CpuDevice, "close", lambda device: closed.append(device))
+
+    def run(is_candidate, launch, outputs):
+        if is_candidate:
+            outputs.allocations[1][4] = 8
+        elif not closed and launch.kernel in samples.KERNELS:
+            raise DeviceError("cuMemAlloc_v2 failed with error 2: CUDA_ERROR_OUT_OF_MEMORY")
         return outputs
 
     verdict = first_verdict(monkeypatch, run, capture=(capture,))
