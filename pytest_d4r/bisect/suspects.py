@@ -10,6 +10,7 @@ from enum import IntEnum
 
 import numpy as np
 
+from pytest_d4r.bisect.shuffles import reads_an_absent_lane
 from pytest_d4r.bisect.tracing import Trace, TracedBlocks
 from pytest_d4r.launch import ELEMENTS, Array, Element
 from pytest_d4r.ptx.bounds import bound_of
@@ -97,6 +98,7 @@ class _Lockstep:
         threads = np.arange(len(blocks.good.counts))
         block, thread = np.divmod(threads, block_threads)
         self.warps = block * _MOST_WARPS_IN_A_BLOCK + thread // WARP_LANES
+        self.lanes = thread % WARP_LANES
         # Once a thread's paths part or its trace is cut, its warp's exchanges prove nothing.
         self.is_doubtful = np.zeros(self.warps[-1] + 1, bool)
         self._done = last_probe + 1
@@ -172,6 +174,14 @@ class TraceReader:
         if is_across_a_warp(probe):  # each result depends on the operands of every lane
             agree = ~np.isin(warps, warps[~agree]) & ~walk.is_doubtful[warps]
         blamed &= agree
+        if family(probe.instruction) == "shfl" and not probe.is_edited:
+            names = [each.name for each in probe.operands]
+            blamed &= ~reads_an_absent_lane(
+                probe.instruction,
+                dict(zip(names, values_of(good.operands, probe.operands), strict=True)),
+                threads=warps * WARP_LANES + walk.lanes[threads],
+                ran=good.ran,
+            )
         if clue is Clue.SURFACE_STORE:
             blamed &= np.isin(images, list(self._differing_images))
         if self._pass_approximate and not probe.is_edited and probe.results and blamed.any():

@@ -90,6 +90,24 @@ def test_a_driver_is_blamed_for_its_fault_and_not_for_its_addresses(
         run_pytest(f"--d4r-recipe={found['recipe']}", "--d4r-device=cpu").expect(0, "1 identical")
 
 
+@pytest.mark.parametrize(
+    ("fault", "blamed"), [(", 31, =>, 7, ", "mad.lo.u32 bits"), ("sync.down=>sync.bfly", "shfl")]
+)
+def test_a_shuffle_is_blamed_only_for_a_value_that_is_defined(
+    capture, host_driver, tmp_path, fault, blamed
+):
+    """A block has 8 threads, so a limit of 7 changes only what the last one reads, and discards."""
+    library = doubles.build_zluda_like(tmp_path, host_driver, fault)
+    edited = samples.edited_module(
+        "mov.b32 bits, value;",
+        """shfl.sync.down.b32 bits, i, 1, 31, 0xFF;
+        { .reg .pred last; setp.eq.u32 last, x, 7; @last mov.b32 bits, 0; }
+        mad.lo.u32 bits, i, 31, bits;""",
+    )
+    found = d4r(*BLEND, edited, "--good=cpu", f"--bad={library}").expect(0).report
+    assert found["instruction"].startswith(blamed)
+
+
 def test_a_fault_that_instrumenting_hides_is_said_to_vanish(capture, host_driver, tmp_path):
     library = doubles.build_zluda_like(tmp_path, host_driver, "gain;\\n  add.rn=>gain;\\n  add.rz")
     d4r(*BLEND, "--good=cpu", f"--bad={library}").expect(
