@@ -243,17 +243,17 @@ _LOW_HALF = "setp.ge.u32 p0, r0, 16; @p0 exit;"
     [
         (f"{_LOW_HALF} shfl.sync.bfly.b32 r8, r0, 8, 31, 0xFFFF;", ""),
         (f"{_LOW_HALF} shfl.sync.down.b32 r8, r0, 4, 15, -1;", ""),
-        (f"{_LOW_HALF} shfl.sync.down.b32 r8, r0, 4, 31, -1;", "reads lane 16, which takes no"),
+        (f"{_LOW_HALF} shfl.sync.down.b32 r8, r0, 4, 31, -1;", "lane 16, takes no part"),
         (
             "setp.lt.u32 p0, r0, 16; selp.b32 r1, 0xFFFF, 0xFFFF0000, p0;"
             "shfl.sync.idx.b32 r8, r0, 3, 31, r1;",
-            "thread (16, 0, 0): the result is not defined: it reads lane 3",
+            "lane 3, takes no part",
         ),
         ("vote.sync.ballot.b32 r8, p0, 0xFFFF;", "not in its own mask, 0x0000ffff"),
     ],
 )
 def test_a_warp_instruction_is_defined_only_among_the_lanes_that_take_part(body, expected):
-    found = finding_in(body)
+    found = finding_in(f"{body} st.global.u32 [at], r8;")
     assert expected in found
     assert bool(found) == bool(expected)
 

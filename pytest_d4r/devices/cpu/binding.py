@@ -5,20 +5,21 @@ A `kind` is an operand's type as a `Rule` spells it, such as `f32`, `b16*4` or `
 
 from collections.abc import Sequence
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from pytest_d4r.devices.cpu.batch import SLOT_STEP, Lanes, Reader, Writer
 from pytest_d4r.devices.cpu.layout import Layout, frame_layout
 from pytest_d4r.devices.cpu.memory import Place
-from pytest_d4r.devices.cpu.rules import DTYPES, Unsupported, literal
+from pytest_d4r.devices.cpu.rules import DTYPES, Rule, Unsupported, literal
 from pytest_d4r.devices.cpu.special import GRID_WORKSPACE, SPECIAL
 from pytest_d4r.ptx.parser import ParsedModule
 from pytest_d4r.ptx.syntax import (
     TYPE_BYTES,
     Address,
     Function,
+    Instruction,
     Name,
     Number,
     Operand,
@@ -75,6 +76,14 @@ def _literal_reader(bits: int, kind: str) -> Reader:
     dtype = DTYPES[kind]
     value = np.frombuffer(bits.to_bytes(dtype.itemsize, "little"), dtype)
     return partial(_constant, value)
+
+
+class Bound(NamedTuple):
+    """A rule, with a reader for each argument of its function."""
+
+    rule: Rule
+    readers: list[Reader]
+    writer: Writer | None
 
 
 class Binder:
@@ -138,6 +147,15 @@ class Binder:
             raise Unsupported(f"{name} is a vector, in place of one value")
         fresh = (len(self._slots) + 1) * SLOT_STEP + size  # number 0 is taken
         return self._slots.setdefault((variable, name), fresh)
+
+    def bind(
+        self, rule: Rule, instruction: Instruction, operands: tuple[Operand, ...], kinds: list[str]
+    ) -> Bound:
+        """`operands` are the instruction's, expanded, and `kinds` are for those that it reads."""
+        sources = operands[1:] if rule.result else operands
+        readers = list(map(self.reader, sources, kinds))
+        writer = self.writer(operands[0], rule.result) if rule.result else None
+        return Bound(rule, readers, writer)
 
     def reader(self, operand: Operand, kind: str) -> Reader:
         if kind not in DTYPES:

@@ -56,12 +56,12 @@ class CpuDevice:
 
     def load(self, module: Module, kernel: str) -> LoadedModule:
         started = time.perf_counter()
-        self._program(module, kernel, nearest=self._nearest)
+        self._program(module, kernel, nearest=self._nearest, races=self._races)
         return LoadedModule(module, time.perf_counter() - started)
 
     def run(self, launch: Launch, *, surface_fill: int = 0, timeout: float = 0) -> Outputs:
         nearest = self._nearest or _was_recorded_to_nearest(launch)
-        program = self._program(launch.module, launch.kernel, nearest=nearest)
+        program = self._program(launch.module, launch.kernel, nearest=nearest, races=self._races)
         _check(launch)
         _check_limits(launch, program)
         notes = unset_variable_notes(launch.module, launch.kernel, launch.variables)

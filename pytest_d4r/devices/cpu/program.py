@@ -28,6 +28,7 @@ from pytest_d4r.devices.cpu.instructions import DECODERS, stack
 from pytest_d4r.devices.cpu.layout import Layout
 from pytest_d4r.devices.cpu.lifetimes import Lifetimes
 from pytest_d4r.devices.cpu.rules import Accuracy, Opcode, Rule, RuleKind, Unsupported
+from pytest_d4r.devices.cpu.undefined import MarkingBinder, is_shuffle
 from pytest_d4r.errors import DeviceError, InputError
 from pytest_d4r.launch import Module
 from pytest_d4r.ptx.legacy import spelled_out
@@ -42,9 +43,12 @@ _MANY_OBJECTS = 100_000
 class Program:
     """`problems` are the instructions that this device cannot run, each with the reason."""
 
-    def __init__(self, parsed: ParsedModule, kernel: str, *, nearest: bool = False) -> None:
+    def __init__(
+        self, parsed: ParsedModule, kernel: str, *, nearest: bool = False, races: bool = False
+    ) -> None:
         self.parsed = parsed
         self.nearest = nearest
+        self.races = races  # whether it is for the race check
         self.approximates = False
         self.may_be_fused = False  # by ptxas, somewhere
         self.entry = parsed.entry(kernel)
@@ -96,15 +100,15 @@ def _no_garbage_collection() -> Iterator[None]:
             gc.enable()
 
 
-def _prepare(module: Module, kernel: str, *, nearest: bool) -> Program:
+def _prepare(module: Module, kernel: str, *, nearest: bool, races: bool = False) -> Program:
     try:
-        return Program(parse(module), kernel, nearest=nearest)
+        return Program(parse(module), kernel, nearest=nearest, races=races)
     except InputError as error:
         raise DeviceError(str(error)) from None
 
 
 def program_cache() -> "_lru_cache_wrapper[Program]":
-    """Gives the program for a module, a kernel and `nearest`."""
+    """Gives the program for a module, a kernel, `nearest` and `races`."""
     return lru_cache(maxsize=16)(_prepare)
 
 
@@ -151,7 +155,9 @@ class _RoutineBuilder:
         self._program = program
         self._function = function
         self._body = program.parsed.body(function)
-        self._binder = Binder(program.parsed, function, program.layout)
+        has_marks = program.races and any(map(is_shuffle, self._body.instructions))
+        binder_class = MarkingBinder if has_marks else Binder
+        self._binder = binder_class(program.parsed, function, program.layout)
         self._routine = Routine(function.start, self._binder.frame_size)
         self._labelled: dict[int, Segment] = defaultdict(lambda: Segment(self._routine))
         self._lifetimes = Lifetimes()
@@ -265,9 +271,7 @@ class _RoutineBuilder:
             self._program.may_be_fused = self._setters.may_be_fused(instruction)
         if name in stack.DECODERS and not self._has_stack:
             self._make_room_for_a_stack(instruction)
-        sources = operands[1:] if rule.result else operands
-        readers = list(map(binder.reader, sources, kinds))
-        writer = binder.writer(operands[0], rule.result) if rule.result else None
+        rule, readers, writer = binder.bind(rule, instruction, operands, kinds)
         if rule.kind is RuleKind.PURE:
             return partial(_run, rule.function, readers, writer)
         if rule.kind in (RuleKind.WARP, RuleKind.MEMBERS):

@@ -3,7 +3,7 @@
 import numpy as np
 
 from pytest_d4r.devices.cpu.batch import Lanes
-from pytest_d4r.devices.cpu.lanes import LANE_NUMBERS, WHOLE_WARP
+from pytest_d4r.devices.cpu.lanes import LANE_NUMBERS
 from pytest_d4r.devices.cpu.rules import (
     REDUCTIONS,
     Decoder,
@@ -13,7 +13,6 @@ from pytest_d4r.devices.cpu.rules import (
     RuleKind,
     select,
 )
-from pytest_d4r.devices.cpu.stamps import Race
 from pytest_d4r.launch import Array
 from pytest_d4r.ptx.syntax import Instruction
 
@@ -54,18 +53,6 @@ def source_lane(mode: str, lane: Array, distance: Array, bounds: Array) -> tuple
     return select(inside, source, lane), inside
 
 
-def _check_sources(lanes: Lanes, source: Array, members: Array) -> None:
-    """A lane that takes no part gives zero here, and anything on a GPU."""
-    if lanes.are_whole_warps and (members == WHOLE_WARP).all():
-        return
-    if (is_absent := (((lanes.present & members) >> source) & 1) == 0).any():
-        first = is_absent.argmax()
-        raise Race(
-            int(lanes.ids[first]),
-            f"the result is not defined: it reads lane {source[first]}, which takes no part",
-        )
-
-
 def _shuffle(op: Opcode) -> Rule:
     mode = op.choose(_SHUFFLE_MODES)
 
@@ -74,8 +61,6 @@ def _shuffle(op: Opcode) -> Rule:
         is_alike = len(b) == len(c) == 1 and lanes.are_whole_warps
         lane = (LANE_NUMBERS if is_alike else lanes.lane).view(np.int32)
         source, inside = source_lane(mode, lane, distance=b, bounds=c)
-        if lanes.memory.races:
-            _check_sources(lanes, np.resize(source, lanes.count), members)
         table = lanes.by_warp(a)
         if is_alike:
             return table.take(source, axis=1).reshape(-1), np.tile(inside, len(table))
