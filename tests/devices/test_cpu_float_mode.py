@@ -7,8 +7,8 @@ from contextlib import contextmanager
 
 import pytest
 
-from pytest_d4r.devices.cpu.float_mode import require_ieee_mode
 from pytest_d4r.errors import DeviceError
+from tests.devices.kernels import run_words
 
 pytestmark = pytest.mark.skipif(
     (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="it sets x86's MXCSR"
@@ -42,6 +42,7 @@ def mxcsr_with(bits):
     ids=["flush results", "flush operands", "round down", "round up", "round toward zero"],
 )
 def test_another_mode_is_refused(bits, problem):
-    require_ieee_mode()
+    double_a_denormal = "mov.b32 r1, 1; add.rn.f32 r8, r1, r1;"
+    assert run_words(double_a_denormal)[0] == 2
     with pytest.raises(DeviceError, match=problem), mxcsr_with(bits):
-        require_ieee_mode()
+        run_words(double_a_denormal)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from math import prod
 
 from pytest_d4r.devices.cpu.cores import Cores, own_cores
+from pytest_d4r.devices.cpu.float_mode import require_ieee_mode
 from pytest_d4r.devices.cpu.grid import BATCH_LANES, Grid, Job
 from pytest_d4r.devices.cpu.program import Program, program_cache
 from pytest_d4r.devices.cpu.scheduler import StackFull
@@ -55,11 +56,13 @@ class CpuDevice:
         self._program = program_cache()
 
     def load(self, module: Module, kernel: str) -> LoadedModule:
+        require_ieee_mode()
         started = time.perf_counter()
         self._program(module, kernel, nearest=self._nearest, races=self._races)
         return LoadedModule(module, time.perf_counter() - started)
 
     def run(self, launch: Launch, *, surface_fill: int = 0, timeout: float = 0) -> Outputs:
+        require_ieee_mode()
         nearest = self._nearest or _was_recorded_to_nearest(launch)
         program = self._program(launch.module, launch.kernel, nearest=nearest, races=self._races)
         _check(launch)
