@@ -234,3 +234,21 @@ def test_parallel_tests_part_the_cores(monkeypatch, workers, part):
     monkeypatch.setattr(cores, "usable_cores", lambda: 16)
     monkeypatch.setenv("PYTEST_XDIST_WORKER_COUNT", workers)
     assert cores.own_cores() == part
+
+
+@pytest.mark.parametrize(
+    ("batches", "count", "head_start", "lengths"),
+    [
+        (7, 3, 0, [2, 2, 3]),
+        (3, 3, 0, [1, 1, 1]),
+        (18, 4, 2, [3, 5, 5, 5]),
+        (4, 4, 50, [1, 1, 1, 1]),
+    ],
+)
+def test_the_process_that_copies_the_memory_takes_fewer_batches(
+    batches, count, head_start, lengths
+):
+    firsts = range(0, 10 * batches, 10)
+    stretches = cores.stretches_of(firsts, count, head_start=head_start)
+    assert [len(each) for each in stretches] == lengths
+    assert [first for each in stretches for first in each] == list(firsts)

@@ -17,6 +17,7 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise
 from math import prod
+from typing import NamedTuple
 
 import psutil
 
@@ -38,6 +39,22 @@ def own_cores() -> int:
     parallel = os.environ.get("PYTEST_XDIST_WORKER_COUNT", "")
     workers = int(parallel) if parallel.isdecimal() else 1
     return max(1, usable_cores() // max(workers, 1))
+
+
+class _Pace(NamedTuple):
+    """Seconds, as this process took them for a program's last launch."""
+
+    set_up: float  # to copy the memory, which a worker only maps
+    thread: float
+
+
+def stretches_of(batches: range, count: int, *, head_start: float) -> list[range]:
+    """One for each process. The others have run `head_start` batches when the first begins."""
+    fair = (len(batches) + head_start) / count - head_start
+    own = max(1, int(fair))  # rounded down, since the first has the most else to do
+    others = count - 1
+    cuts = [own + (len(batches) - own) * number // others for number in range(count)]
+    return [batches[start:stop] for start, stop in pairwise([0, *cuts])]
 
 
 class _Worker:
@@ -110,8 +127,7 @@ class Cores:
         self._workers: list[_Worker] = []
         self._jobs: Mailbox | None = None
         self._shareable_seconds = 0.0
-        # How long a thread of each program took, the last time.
-        self._paces: weakref.WeakKeyDictionary[Program, float] = weakref.WeakKeyDictionary()
+        self._paces: weakref.WeakKeyDictionary[Program, _Pace] = weakref.WeakKeyDictionary()
         self.adopted = 0  # shares, in the last launch
 
     def run(self, program: Program, job: Job, tick: Tick, *, races: bool) -> Grid:
@@ -135,9 +151,9 @@ class Cores:
         batch_threads = batches.step * prod(job.launch.block)
         stretches: list[range] = []
 
-        def consider_sharing(batch_seconds: float) -> None:
+        def consider_sharing(batch_seconds: float, head_start: float = 0) -> None:
             if not stretches and self._is_worth_sharing(batch_seconds * (len(batches) - 1)):
-                stretches.extend(self._share_out(program, job))
+                stretches.extend(self._share_out(program, job, head_start))
 
         def watch_first_batch(blocks_done: int) -> None:
             tick(blocks_done)
@@ -145,15 +161,17 @@ class Cores:
 
         # The workers begin as soon as the launch is known to be long: from the program's last
         # launch, while this process still sets up its memory, or else during the first batch.
-        if program in self._paces:
-            consider_sharing(self._paces[program] * batch_threads)
+        if last := self._paces.get(program):
+            expected = last.thread * batch_threads
+            consider_sharing(expected, head_start=last.set_up / expected)
+        set_up_started = time.perf_counter()
         grid = Grid(program, job)
         grid.expect_shares()
         started = time.perf_counter()
         grid.run(batches[:1], watch_first_batch)
         batch_seconds = time.perf_counter() - started
         consider_sharing(batch_seconds)
-        self._paces[program] = batch_seconds / batch_threads
+        self._paces[program] = _Pace(started - set_up_started, batch_seconds / batch_threads)
         if (seconds := batch_seconds * (len(batches) - 1)) >= _WORTH_SHARING_SECONDS:
             self._shareable_seconds += seconds
         if len(stretches) < 2:
@@ -172,16 +190,14 @@ class Cores:
         is_long = seconds >= _WORTH_SHARING_SECONDS
         return is_long and self._shareable_seconds + seconds >= _WORTH_STARTING_SECONDS
 
-    def _share_out(self, program: Program, job: Job) -> list[range]:
+    def _share_out(self, program: Program, job: Job, head_start: float) -> list[range]:
         """This process's stretch of batches, and then those that the workers have begun."""
         batches = batches_of(program, job)
         room = psutil.virtual_memory().available // 2 // bytes_for_a_share(program, job.launch)
         count = min(self._count, len(batches), 1 + room)
         if count < 2:
             return [batches]
-        # Rounding down gives a shortest stretch to this process, which has the most else to do.
-        cuts = [len(batches) * number // count for number in range(count + 1)]
-        stretches = [batches[start:stop] for start, stop in pairwise(cuts)]
+        stretches = stretches_of(batches, count, head_start=head_start)
         try:
             self._hand_out(job, stretches[1:])
         except OSError:  # no room for the job, or for another process

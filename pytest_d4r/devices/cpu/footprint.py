@@ -9,10 +9,12 @@ import numpy as np
 from pytest_d4r.devices.cpu import compiled
 from pytest_d4r.devices.cpu.rules import select
 from pytest_d4r.launch import Array
+from pytest_d4r.support.threads import map_slices
 
 _LINE = 32  # bytes; no aligned access straddles two lines
 _PAGE = 4096
 _LONGEST_PATCH = 64 * _PAGE  # so that a gap in one does not slow the copying of much else
+_PATCHES_FOR_A_THREAD = 4
 
 
 class Patch(NamedTuple):
@@ -95,14 +97,19 @@ class Footprint:
                 return False
         for written, theirs in zip(self._written_so_far, changes.lines_written, strict=True):
             written |= theirs
-        for patch in changes.patches:
+        # A share's patches do not overlap, and the cores of the workers that have ended are idle.
+        patches = changes.patches
+        map_slices(lambda some: self._apply(patches[some]), len(patches), _PATCHES_FOR_A_THREAD)
+        return True
+
+    def _apply(self, patches: Sequence[Patch]) -> None:
+        for patch in patches:
             target = self._arrays[patch.array][patch.start :][: len(patch.data)]
             if patch.is_written is None:
                 target[:] = patch.data
             else:
                 is_written = np.unpackbits(patch.is_written, count=len(target))
                 target[:] = select(is_written, patch.data, target)
-        return True
 
 
 def _mark_lines(lines: Array, indices: Array, size: int) -> None:
