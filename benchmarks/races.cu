@@ -1,6 +1,6 @@
 // Kernels for 2 blocks of 256 threads, on 2,048 words that count up from 1.
 // A `racy_` one has a race in shared memory, and a `clean_` one has a defined result.
-// Beside those twenty pairs, `faulty_` and `sound_` ones try global memory and the finer points.
+// Beside those pairs, `faulty_` and `sound_` ones try global memory and the finer points.
 #define KERNEL(name) extern "C" __global__ void name(int* y)
 #define T threadIdx.x
 #define LANE (threadIdx.x % 32)
@@ -105,6 +105,23 @@ KERNEL(clean_mbarrier) { __shared__ long long b; FILLED; start(&b, 256); s[T] = 
 
 KERNEL(racy_neighbour) { FILLED; int v = peek(&s[T + 1]); v += peek(&s[T]); s[T] = v; __syncthreads(); OWN = s[T]; }
 KERNEL(clean_neighbour) { FILLED; int v = peek(&s[T + 1]); v += peek(&s[T]); int n = __syncthreads_count(v & 2); s[T] = v + n; OWN = peek(&s[T]); }
+
+KERNEL(racy_transpose) { FILLED; s[T / 16 * 17 + T % 16] = 3 * OWN; OWN = s[T % 16 * 17 + T / 16]; }
+KERNEL(clean_transpose) { FILLED; s[T / 16 * 17 + T % 16] = 3 * OWN; __syncthreads(); OWN = s[T % 16 * 17 + T / 16]; }
+
+KERNEL(racy_halo) { FILLED; if (T == 0) s[256] = 2222; OWN = s[T] + s[T + 1]; }
+KERNEL(clean_halo) { FILLED; if (T == 0) s[256] = 2222; __syncthreads(); OWN = s[T] + s[T + 1]; }
+
+#define ORDER_PAIR(n) if (T < (T ^ n)) { int low = s[T]; int high = s[T ^ n]; s[T] = max(low, high); s[T ^ n] = min(low, high); }
+KERNEL(racy_sort) { FILLED; for (int n = 128; n; n /= 2) ORDER_PAIR(n); __syncthreads(); OWN = s[T]; }
+KERNEL(clean_sort) { FILLED; for (int n = 128; n; n /= 2) { ORDER_PAIR(n); __syncthreads(); } OWN = s[T]; }
+
+#define WARP_TOTAL int v = __reduce_add_sync(~0u, OWN); if (LANE == 0) s[T / 32] = v
+KERNEL(racy_warp_totals) { FILLED; WARP_TOTAL; OWN = s[T % 8]; }
+KERNEL(clean_warp_totals) { FILLED; WARP_TOTAL; __syncthreads(); OWN = s[T % 8]; }
+
+KERNEL(racy_compaction) { FILLED; if (T % 2) s[T / 2] = 5 * OWN; OWN = s[T]; }
+KERNEL(clean_compaction) { FILLED; if (T % 2) s[T / 2] = 5 * OWN; __syncthreads(); OWN = s[T]; }
 
 KERNEL(faulty_unwritten) { SHARED; if (T) s[T] = OWN; __syncthreads(); OWN = s[255 - T]; }
 KERNEL(faulty_blocks_overlap) { y[T] = blockIdx.x; }
