@@ -180,7 +180,7 @@ def _moved(movements: Sequence[Movement]) -> str:
         untyped = (
             f"{unranked:,} of the bytes with no type changed, and "
             f"{agreeing(unranked, 'it still differs', 'they still differ')} from the capture. "
-            "Give them a type in d4r.toml, so that they can be ranked"
+            "Give them a type, so that they can be ranked"
         )
         return f"{untyped}; {words}" if rose or fell else untyped
     return words
