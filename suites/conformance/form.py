@@ -29,6 +29,7 @@ class Form:
     preamble: str = ""
     image: dict = field(default_factory=dict)  # the register `image` holds its handle
     use: dict = field(default_factory=dict)  # the argument that passes it
+    bind: dict = field(default_factory=dict)  # or the reference that it is bound to
     buffers: dict = field(default_factory=dict)  # more, which no argument points to
     scales: bool = True  # whether it can run with more lanes
 
@@ -52,6 +53,8 @@ class Form:
             "lanes": lanes,
             "args": [*buffers, *([self.use] if self.use else [])],
         }
+        if self.bind:
+            launch["bind"] = self.bind
         return {
             "name": self.name,
             "ptx": self._module(launch["kernel"], operands, results),

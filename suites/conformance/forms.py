@@ -9,13 +9,14 @@ from . import (
     integers,
     matrices,
     memory,
+    programs,
     runtime,
     warps,
 )
 
 # A form is known by its number, so new ones go at the end.
 FAMILIES = (integers, floats, conversions, warps, memory, control, images, matrices)
-FAMILIES += (geometries, runtime)
+FAMILIES += (geometries, runtime, programs)
 
 
 def launches(seed=0, scale=1, only=""):

@@ -1,4 +1,4 @@
-"""`alloca`, `stacksave` and `stackrestore`, by the PTX ISA. No GPU has run these."""
+"""`alloca`, `stacksave` and `stackrestore`, by the PTX ISA. The conformance suite has a GPU's."""
 
 from pathlib import Path
 
