@@ -200,3 +200,32 @@ KERNEL(sound_compare_and_swap_loop) { int seen = y[0], guess; if (T < 3) do { gu
 KERNEL(faulty_compare_and_swap_once) { int guess = y[0]; atomicCAS(&y[0], guess, 3 * guess); }
 KERNEL(faulty_read_only_cache) { OWN = 5; __syncthreads(); y[1024 + blockIdx.x * 256 + T] = __ldg(&y[blockIdx.x * 256 + 255 - T]); }
 KERNEL(sound_read_only_cache) { OWN = 2 * __ldg(&OWN); }
+
+// An atomic orders nothing unless its thread acts on what it finds.
+KERNEL(faulty_count_that_nobody_reads) {
+    OWN = 0; __threadfence(); __syncthreads();
+    if (T == 0) atomicAdd(&y[2000], 1);
+    __syncthreads();
+    if (blockIdx.x) y[1024 + T] = y[T];
+}
+KERNEL(faulty_count_in_place_of_a_barrier) { SHARED; s[T] = OWN; __threadfence_block(); atomicAdd(&y[2000], 1); OWN = s[255 - T]; }
+
+// Threads may store one value in any order, but a change of it must follow them all.
+KERNEL(faulty_flag_cleared_by_all) { SHARED; s[0] = 0; __syncwarp(); if (OWN % 256 == 0) s[0] = 1; __syncthreads(); OWN = s[0]; }
+KERNEL(sound_flag_cleared_by_all) { SHARED; s[0] = 0; __syncthreads(); if (OWN % 256 == 0) s[0] = 1; __syncthreads(); OWN = s[0]; }
+KERNEL(faulty_count_cleared_by_each_block) { if (T == 0) y[2000] = 0; __syncthreads(); if (OWN == 400) atomicAdd(&y[2000], 1); }
+KERNEL(faulty_count_cleared_by_each_thread) { y[2000 + blockIdx.x] = 0; if (T == 255) atomicAdd(&y[2000 + blockIdx.x], 1); }
+KERNEL(sound_table_from_each_block) { y[1024 + T] = 3 * T; __syncthreads(); OWN = y[1279 - T]; }
+KERNEL(sound_table_from_each_warp) { SHARED; s[LANE] = 3 * LANE; __syncwarp(); OWN = s[31 - LANE]; }
+KERNEL(sound_table_in_pieces) { for (int n = T; n < y[999]; n += 256) y[1024 + n] = n; __syncthreads(); OWN = y[1024 + 3 * T]; }
+KERNEL(faulty_table_with_no_barrier) { y[1024 + T] = 3 * T; OWN = y[1279 - T]; }
+KERNEL(faulty_table_changed_after_all_agreed) { SHARED; s[0] = 5; __syncthreads(); if (T == 0) s[y[2047] - 2048] = 6; OWN = peek(s); }
+
+// Elements of a vector that nothing uses, and `free`.
+#define LOAD_VECTOR(p) int a, b, c, d; asm volatile("ld.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(a), "=r"(b), "=r"(c), "=r"(d) : "l"(p) : "memory")
+#define THREE_OF_FOUR SHARED; if (T % 4 != 3) s[T] = OWN; __syncthreads(); LOAD_VECTOR(s + T % 64 * 4)
+KERNEL(sound_padding_in_a_vector) { THREE_OF_FOUR; OWN = a + b + c; }
+KERNEL(faulty_padding_in_a_vector) { THREE_OF_FOUR; OWN = a + b + d; }
+#define FROM_THE_HEAP __shared__ int* p; if (T == 0) p = (int*)malloc(1024); __syncthreads(); p[T] = T; __syncthreads(); OWN = p[255 - T]
+KERNEL(faulty_early_free) { FROM_THE_HEAP; if (T == 0) free(p); }
+KERNEL(sound_free) { FROM_THE_HEAP; __syncthreads(); if (T == 0) free(p); }

@@ -1,4 +1,4 @@
-"""Tells a load that waits for another thread from one that starts an update.
+"""What a thread does with a value that it loads: waits for it, updates it, or ignores it.
 
 Once the turn has come, these two make the same accesses, so only their text tells them apart:
 
@@ -16,7 +16,7 @@ from operator import attrgetter
 from pytest_d4r.ptx.effects import family, followed, split_operands
 from pytest_d4r.ptx.parser import ParsedModule
 from pytest_d4r.ptx.setters import Setters
-from pytest_d4r.ptx.syntax import Address, Function, Instruction, Name, Operand, names_in
+from pytest_d4r.ptx.syntax import Address, Function, Instruction, Name, Operand, Vector, names_in
 
 _POLLING = {"volatile", "relaxed", "acquire", "mmio"}
 _JUMPS = {"bra", "brx", "call", "ret", "exit"}
@@ -39,6 +39,18 @@ class Waits:
         if load.start not in self._answers:
             self._answers[load.start] = self._flow_around(load).is_wait(load)
         return self._answers[load.start]
+
+    def steers(self, load: Instruction) -> bool:
+        """Whether the value of this load or `atom` can decide which accesses come after it."""
+        return not self._flow_around(load).steering.isdisjoint(_results(load))
+
+    def used_elements(self, access: Instruction) -> list[bool]:
+        """For a load of a vector, whether each element is ever read. Anything else counts whole."""
+        if family(access) != "ld" or not isinstance(access.operands[0], Vector):
+            return [True]
+        read = self._flow_around(access).read
+        are_used = [not read.isdisjoint(_texts([each])) for each in access.operands[0].items]
+        return are_used if any(are_used) else [True]
 
     def stores_a_constant(self, store: Instruction) -> bool:
         return self._flow_around(store).stores_a_constant(store)
@@ -93,6 +105,25 @@ class _Flow:
             return True  # as in `if (*flag) *flag = 0`
         # A compiler may peel the first load off a loop, so any loop in the function counts.
         return self._spins and not self._keeps_an_extreme(load, stores)
+
+    @cached_property
+    def read(self) -> set[str]:
+        """The registers that something reads."""
+        return self._returned.union(*(_movement(each)[1] for each in self._instructions))
+
+    @cached_property
+    def steering(self) -> set[str]:
+        """The registers whose values can reach a branch or an address, or leave the function."""
+        ends = self._deciders | self._returned
+        sources: dict[str, set[str]] = defaultdict(set)
+        for each in self._instructions:
+            written, read = _movement(each)
+            ends |= _texts([operand for operand in each.operands if isinstance(operand, Address)])
+            if not written or family(each) in ("call", "atom"):
+                ends |= read
+            for name in written:
+                sources[name] |= read
+        return followed(ends, sources)
 
     @cached_property
     def update_ends(self) -> set[int]:

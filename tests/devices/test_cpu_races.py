@@ -235,6 +235,28 @@ def test_an_asynchronous_copy_lands_when_its_thread_waits_for_it(rest, expected)
     assert bool(found) == bool(expected)
 
 
+_OVERWRITE_NEXT = "st.global.u8 [at+7], 1;"
+
+
+@pytest.mark.parametrize(
+    ("rest", "expected"),
+    [
+        ("cp.async.wait_all; st.global.u32 [at], 1;", ""),
+        (f"cp.async.wait_all; bar.sync 0; {_OVERWRITE_NEXT}", ""),
+        ("st.global.u32 [at], 0;", ""),
+        ("st.global.u32 [at+128], 1;", ""),
+        ("st.global.u32 [at], 1;", _NOT_AWAITED),
+        ("red.global.add.u32 [at], 1;", _NOT_AWAITED),
+        (f"bar.sync 0; {_OVERWRITE_NEXT}", "asynchronous copy of block (0, 0, 0), thread (1,"),
+        (f"bar.sync 0; cp.async.wait_all; {_OVERWRITE_NEXT}", "this store and the load"),
+    ],
+)
+def test_an_asynchronous_copy_may_read_until_its_thread_waits_for_it(rest, expected):
+    found = finding_in(f"{OWN_CELL} {_COPY} {rest}")
+    assert expected in found
+    assert bool(found) == bool(expected)
+
+
 _LOW_HALF = "setp.ge.u32 p0, r0, 16; @p0 exit;"
 
 

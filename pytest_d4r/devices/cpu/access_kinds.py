@@ -8,6 +8,8 @@ from typing import NamedTuple
 class AccessKind(Enum):
     LOAD = "load"
     STORE = "store"
+    EARLIER_STORE = "earlier store"  # of the same value as the cell's last, in no order with it
+    FREE = "free"
     ATOMIC_LOAD = "atomic load"
     ATOMIC_STORE = "atomic write"
     # In global memory. In shared memory, the first is like any atomic, and the others are plain.
@@ -16,6 +18,8 @@ class AccessKind(Enum):
     VOLATILE_STORE = "volatile store"
 
 
+LOADS = (AccessKind.LOAD, AccessKind.ATOMIC_LOAD, AccessKind.VOLATILE_LOAD)
+PLAIN_STORES = (AccessKind.STORE, AccessKind.EARLIER_STORE)
 ATOMIC_STORES = (AccessKind.ATOMIC_STORE, AccessKind.BLOCK_ATOMIC_STORE)
 SIGNALS = (*ATOMIC_STORES, AccessKind.VOLATILE_STORE)  # the writes that a thread can wait for
 WRITES = (AccessKind.STORE, *SIGNALS)
@@ -23,9 +27,10 @@ WRITES = (AccessKind.STORE, *SIGNALS)
 CONFLICTS = {
     AccessKind.LOAD: WRITES,
     AccessKind.STORE: tuple(AccessKind),
+    AccessKind.FREE: tuple(AccessKind),
     AccessKind.ATOMIC_LOAD: (AccessKind.STORE,),
     AccessKind.VOLATILE_LOAD: (AccessKind.STORE,),
-    **dict.fromkeys(SIGNALS, (AccessKind.STORE, AccessKind.LOAD)),
+    **dict.fromkeys(SIGNALS, (*PLAIN_STORES, AccessKind.LOAD)),
 }
 CONFLICTS_ACROSS_BLOCKS = {
     AccessKind.ATOMIC_STORE: (AccessKind.BLOCK_ATOMIC_STORE,),

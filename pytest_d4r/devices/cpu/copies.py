@@ -5,9 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from pytest_d4r.devices.cpu.access_kinds import AccessKind
+from pytest_d4r.devices.cpu.backlog import Backlog
 from pytest_d4r.devices.cpu.lanes import LaneSet
 from pytest_d4r.devices.cpu.shadows import Mark, Shadow, Span
-from pytest_d4r.devices.cpu.stamps import Accessors, History
+from pytest_d4r.devices.cpu.stamps import Accessors, History, Race, WholeAccess
 from pytest_d4r.launch import Array
 
 
@@ -22,13 +23,25 @@ class _Copy(NamedTuple):
     groups: Array
 
 
+class _Source(NamedTuple):
+    """What some lanes' copies have yet to read."""
+
+    load: WholeAccess
+    groups: Array
+
+
 class Copies:
     """Those of one batch that no thread has waited for."""
 
-    def __init__(self, history: History, lane_count: int) -> None:
+    def __init__(self, history: History, backlog: Backlog, lane_count: int) -> None:
         self._history = history
+        self._backlog = backlog
         self._open_group = np.zeros(lane_count, np.int64)  # how many a lane has committed
         self.pending: list[_Copy] = []
+        self._sources: list[_Source] = []
+
+    def start_reading(self, load: WholeAccess) -> None:
+        self._sources.append(_Source(load, self._open_group[load.ids]))
 
     def start(self, who: Accessors, span: Span) -> None:
         now = self._history.now
@@ -61,6 +74,22 @@ class Copies:
             if not lands.all():
                 still_pending.append(_part(copy, ~lands))
         self.pending = still_pending
+        self._finish_reading(first_left)
+
+    def _finish_reading(self, first_left: Array) -> None:
+        """As a load that its thread makes now, so another's store needs a later barrier."""
+        history = self._history
+        unread = []
+        for load, groups in self._sources:
+            lands = groups < first_left[load.ids]
+            if lands.any():
+                history.advance(history.instruction_at(load.time))
+                done = load.at(lands)
+                stamps = history.stamps_of(done.ids)
+                self._backlog.add(done._replace(stamps=stamps, time=history.now))
+            if not lands.all():
+                unread.append(_Source(load.at(~lands), groups[~lands]))
+        self._sources = unread
 
     def _land(self, copy: _Copy) -> None:
         """It counts as a store that its thread makes now, so other threads need a later barrier."""
@@ -80,11 +109,30 @@ class Copies:
         is_early = copies != 0 if changes is None else (copies != 0) & changes
         if is_early.any():
             position = int(is_early.argmax())
-            raise who.fault(
-                position,
-                f"a race on {who.place(position)}: nothing has waited for the asynchronous copy "
-                f"of {self._history.describe(int(copies[position]))}",
-            )
+            raise self._not_awaited(who, position, int(copies[position]))
+
+    def check_sources(self, write: WholeAccess, changes: Array | None = None) -> None:
+        for load, _ in self._sources:
+            if load.shadow is not write.shadow or not load.span.overlaps(write.span):
+                continue
+            # Sizes are powers of two and accesses are aligned, so the larger size tells.
+            unit = max(load.size, write.size)
+            read = load.indices // (unit // load.size)
+            written = write.indices // (unit // write.size)
+            is_early = np.isin(written, read)
+            if changes is not None:
+                is_early &= changes
+            if is_early.any():
+                position = int(is_early.argmax())
+                stamp = load.stamps[(read == written[position]).argmax()] + load.time
+                raise self._not_awaited(next(write.by_cell()), position, int(stamp))
+
+    def _not_awaited(self, who: Accessors, position: int, copy: int) -> Race:
+        return who.fault(
+            position,
+            f"a race on {who.place(position)}: nothing has waited for the asynchronous copy "
+            f"of {self._history.describe(copy)}",
+        )
 
 
 def _part(copy: _Copy, chosen: Array) -> _Copy:

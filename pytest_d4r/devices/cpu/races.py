@@ -4,18 +4,23 @@ Each cell of memory has a shadow, which holds stamps of the accesses to it. A ne
 against those that conflict with it, and `Ordering` says whether they are in its past.
 """
 
+from itertools import compress
+
 import numpy as np
 
 from pytest_d4r.devices.cpu.access_kinds import (
     ATOMIC_STORES,
     CONFLICTS,
     CONFLICTS_ACROSS_BLOCKS,
+    LOADS,
+    PLAIN_STORES,
     SIGNALS,
     WRITES,
     AccessKind,
     Semantics,
     semantics_of,
 )
+from pytest_d4r.devices.cpu.agreements import Agreements
 from pytest_d4r.devices.cpu.backlog import Backlog
 from pytest_d4r.devices.cpu.copies import Copies
 from pytest_d4r.devices.cpu.lanes import Blocks, LaneSet
@@ -46,18 +51,16 @@ class RaceCheck:
     def start_batch(self, batch: Blocks) -> None:
         self._batch = batch
         self._history.start_batch(batch)
-        self.copies = Copies(self._history, batch.size)
+        self.copies = Copies(self._history, self._backlog, batch.size)
         self._backlog.drop_shared()
         self._shadows = {
             region: shadow for region, shadow in self._shadows.items() if not region.is_shared
         }
-        # Whether, since its block's last barrier, a lane has stored the same value as another.
-        self._has_agreed = np.zeros(batch.size, bool)
+        self._agreements = Agreements(self._history, batch)
 
     def sync_blocks(self, blocks: Array | slice) -> None:
         """`blocks` are distinct numbers, or a slice of the whole batch."""
         self._history.sync_blocks(blocks)
-        self._has_agreed.reshape(self._batch.blocks, -1)[blocks] = False
         if isinstance(blocks, slice) or len(blocks) == self._batch.blocks:
             self._settle_shared_memory()
 
@@ -68,23 +71,39 @@ class RaceCheck:
             if region.is_shared:
                 shadow.stored = None
 
-    def forget(self, region: MemoryRegion, start: int, size: int) -> None:
-        """Freed memory is new to its next owner."""
-        if shadow := self._shadows.get(region):
-            self._backlog.record_within(shadow, Span(start, start + size))
-            shadow.forget(start, size)
+    def free(self, lanes: LaneSet, access: Access, size: int) -> None:
+        """It must follow every access, like a store. The memory is then new to its next owner."""
+        self._begin(lanes, access.region)
+        whole = self._whole_access(lanes, access, size=size, kind=AccessKind.FREE)
+        rivals = self._rivals_of(whole)
+        for who in whole.by_cell():
+            self._check(who, rivals, changes=None)
+            who.shadow.forget(who.cells)
 
     def read(self, lanes: LaneSet, access: Access, size: int, *, changes: bool = False) -> None:
         """A load, or an atomic operation that `changes` what it reads."""
         if not (semantics := self._begin(lanes, access.region)):
             return
         kind = semantics.writing if changes else semantics.reading
-        whole = self._whole_access(lanes, access, size=size, kind=kind)
+        are_used = self._waits.used_elements(self._history.running)
+        if all(are_used):
+            self._read(self._whole_access(lanes, access, size=size, kind=kind), semantics)
+            return
+        # A compiler may load a whole vector for some of its elements, and padding with them.
+        count = len(are_used)
+        for element in compress(range(count), are_used):
+            part = access._replace(indices=access.indices * count + element)
+            self._read(self._whole_access(lanes, part, size=size // count, kind=kind), semantics)
+
+    def _read(self, whole: WholeAccess, semantics: Semantics) -> None:
+        kind = whole.kind
         rivals = self._rivals_of(whole)
+        if kind in ATOMIC_STORES:
+            self.copies.check_sources(whole)
         for who in whole.by_cell():
             if semantics.acquires:
                 self._signals.acquire(who)
-            if access.region.is_shared:
+            if whole.shadow.region.is_shared:
                 self._check_written(who)
             elif not semantics.is_coherent:
                 self._check_never_written(who)
@@ -95,8 +114,11 @@ class RaceCheck:
                 self._check_scopes(who)
                 self._signals.check_atomic(who)
                 self._signals.wrote(who)
+                self._agreements.changed(who, slice(None))
         if kind is AccessKind.LOAD:
             self._backlog.add(whole)
+        if semantics.is_asynchronous:
+            self.copies.start_reading(whole)
 
     def wrote(self, lanes: LaneSet, access: Access, before: Array, records: Array) -> None:
         """A store of `records`, which has just replaced `before`."""
@@ -112,8 +134,10 @@ class RaceCheck:
 
         whole = self._whole_access(lanes, access, size=records.itemsize, kind=kind)
         rivals = self._rivals_of(whole)
+        self.copies.check_sources(whole, changes)
         for who in whole.by_cell():
             self._check(who, rivals, changes)
+            self._agreements.changed(who, changes)
             self._history.record(who, time=whole.time)
             if kind is not AccessKind.STORE:
                 self._signals.wrote(who)
@@ -168,7 +192,7 @@ class RaceCheck:
         if AccessKind.LOAD in rivals:
             self._backlog.record_within(shadow, whole.span)
         if not (shadow.stored and shadow.stored.overlaps(whole.span)):
-            rivals.remove(AccessKind.STORE)
+            rivals = [kind for kind in rivals if kind not in PLAIN_STORES]
         return [kind for kind in rivals if kind in shadow.stamps]
 
     def _check(self, who: Accessors, rivals: list[AccessKind], changes: Array | None) -> None:
@@ -190,15 +214,21 @@ class RaceCheck:
                 continue
             are_all_past = False
             if changes is not None:  # storing what is there changes nobody's result
-                self._has_agreed[who.ids[unordered[~changes[unordered]]]] = True
+                if kind is AccessKind.STORE and who.kind is AccessKind.STORE:
+                    self._displace(who, unordered[~changes[unordered]], earlier)
                 unordered = unordered[changes[unordered]]
-            elif kind is AccessKind.STORE:
-                unordered = self._without_agreed(who, unordered, earlier)
+            elif kind is AccessKind.STORE and who.kind in LOADS:
+                unordered = self._agreements.without_agreed(who, unordered)
             if unordered.size:
                 raise self._history.race(who, unordered[0], kind=kind, earlier=earlier)
         if is_any_kept and are_all_past and who.kind is AccessKind.STORE and kind is not who.kind:
             for stamps in who.shadow.of(kind):
                 stamps[who.cells] = 0  # whatever follows this store follows those too
+
+    def _displace(self, who: Accessors, positions: Array, earlier: Array) -> None:
+        """Stores take the place of earlier ones of the same value that are not in their past."""
+        if positions.size:
+            self._agreements.add(who, positions, earlier)
 
     def _check_scopes(self, who: Accessors) -> None:
         """Two operations are atomic to each other only if each one's scope has both threads."""
@@ -208,14 +238,6 @@ class RaceCheck:
                 is_outside = is_used & history.are_from_other_blocks(who, earlier)
                 if (unordered := history.unordered(who, earlier, is_outside)).size:
                     raise history.race(who, unordered[0], kind=kind, earlier=earlier)
-
-    def _without_agreed(self, who: Accessors, positions: Array, earlier: Array) -> Array:
-        """Where threads store one value, the cell keeps one of them, and each may read it back."""
-        if not (agreed := self._has_agreed[who.ids[positions]]).any():
-            return positions
-        writers = self._history.lanes_of(earlier[positions])
-        remaining: Array = positions[~(agreed & self._has_agreed.take(writers, mode="clip"))]
-        return remaining
 
     def _check_written(self, who: Accessors) -> None:
         """Shared memory starts out undefined, so a load must follow some store."""
@@ -252,4 +274,5 @@ class RaceCheck:
             position = int(lost.argmax())
             raise self._history.race(who, position, kind=AccessKind.STORE, earlier=kept)
         is_overwritten = kept != who.stamps + self._history.now
-        self._has_agreed[who.ids[np.isin(who.cells, who.cells[is_overwritten])]] = True
+        sharing = np.flatnonzero(np.isin(who.cells, who.cells[is_overwritten]))
+        self._agreements.add(who, sharing, who.stamps + self._history.now)

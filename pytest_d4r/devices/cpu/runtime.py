@@ -10,7 +10,7 @@ import numpy as np
 from pytest_d4r.devices.cpu import printing
 from pytest_d4r.devices.cpu.lanes import LaneSet
 from pytest_d4r.devices.cpu.memory import Memory
-from pytest_d4r.devices.cpu.regions import MemoryRegion
+from pytest_d4r.devices.cpu.regions import Access, MemoryRegion
 from pytest_d4r.launch import Array
 from pytest_d4r.ptx.syntax import align_up
 from pytest_d4r.support.counts import counted
@@ -104,6 +104,7 @@ class Runtime:
 
     def free(self, lanes: LaneSet, addresses: Array) -> Array:
         region, start = self._heap
+        freed = {}  # by the lane's position, in units of the alignment
         for position in np.flatnonzero(addresses):
             address = int(addresses[position])
             offset = address - start
@@ -113,8 +114,11 @@ class Runtime:
                 )
             self._freed[size].append(offset)
             self._in_use[offset : offset + size] = False
-            if self._memory.races:
-                self._memory.races.forget(region, offset, size)
+            freed[position] = np.arange(offset, offset + size, _HEAP_ALIGNMENT) // _HEAP_ALIGNMENT
+        if freed and self._memory.races:
+            positions = np.repeat(list(freed), [len(each) for each in freed.values()])
+            access = Access(positions, region, np.concatenate(list(freed.values())))
+            self._memory.races.free(lanes, access, _HEAP_ALIGNMENT)
         if not self._sizes:
             self._heap_end = 0
             self._freed.clear()

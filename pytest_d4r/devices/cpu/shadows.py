@@ -17,6 +17,7 @@ class Mark(Enum):
 
     LAST_SIGNAL = auto()  # the last atomic or volatile write
     LAST_WAIT = auto()  # the last access that waited on the cell
+    LAST_CHANGE = auto()  # the time at which its value last changed
     COPY = auto()  # the asynchronous copy that has yet to land there
 
 
@@ -62,8 +63,7 @@ class Shadow:
             return np.zeros(len(cells), np.int64)
         return self.stamps[kind][0].take(cells, mode="clip")
 
-    def forget(self, start: int, size: int) -> None:
-        cells = slice(start // self.cell_bytes, (start + size) // self.cell_bytes)
+    def forget(self, cells: Array) -> None:
         for arrays in self.stamps.values():
             for stamps in arrays:
                 stamps[cells] = 0

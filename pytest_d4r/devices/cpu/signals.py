@@ -17,20 +17,17 @@ class Signals:
         self._history = history
         self._waits = waits
 
-    @property
-    def _running(self) -> Instruction:
-        return self._history.instruction_at(self._history.now)
-
     def acquire(self, who: Accessors) -> None:
         """A load can tell a thread only of accesses before the write whose value it finds.
 
-        If it waits for that value, it tells of that write too.
+        If it waits for that value, it tells of that write too. If the thread does the same
+        whatever the value, it tells nothing: another schedule would have given it an older one.
         """
         history = self._history
-        is_wait = self._waits.is_wait(self._running)
+        is_wait = self._waits.is_wait(self._history.running)
         if is_wait:
             who.shadow.of(Mark.LAST_WAIT)[0][who.cells] = who.stamps + history.now
-        if not history.ordering.has_published:
+        if not history.ordering.has_published or not self._waits.steers(history.running):
             return
         written = np.maximum(
             who.shadow.highest(AccessKind.STORE, who.cells) & TIME,
@@ -68,7 +65,7 @@ class Signals:
         for loads, is_used in history.kept(who, AccessKind.VOLATILE_LOAD):
             is_own = is_used & ((loads ^ who.stamps) <= TIME)  # only the time differs
             loaded_at[is_own] = loads[is_own] & TIME
-        if loaded_at.any() and self._waits.stores_a_constant(self._running):
+        if loaded_at.any() and self._waits.stores_a_constant(self._history.running):
             loaded_at[:] = 0
 
         def matters(times: Array) -> Array:
@@ -77,13 +74,15 @@ class Signals:
             return either
 
         self._check_unheard(who, AccessKind.VOLATILE_STORE, matters)
-        if self._waits.ends_an_update(self._running):
+        if self._waits.ends_an_update(self._history.running):
             for kind in ATOMIC_STORES:
                 self._check_unheard(who, kind, self._made_by(self._is_no_wait))
 
     def check_atomic(self, who: Accessors) -> None:
         """A volatile update can undo an atomic's. An atomic that waits, as on a lock, has none."""
-        if AccessKind.VOLATILE_STORE in who.shadow.stamps and self._is_no_wait(self._running):
+        if AccessKind.VOLATILE_STORE in who.shadow.stamps and self._is_no_wait(
+            self._history.running
+        ):
             ends_an_update = self._made_by(self._waits.ends_an_update)
             self._check_unheard(who, AccessKind.VOLATILE_STORE, ends_an_update)
 

@@ -40,6 +40,11 @@ class Accessors(NamedTuple):
     shadow: Shadow
     cells: Array
 
+    def at(self, chosen: Array) -> "Accessors":
+        return self._replace(
+            ids=self.ids[chosen], stamps=self.stamps[chosen], cells=self.cells[chosen]
+        )
+
     def fault(self, position: int, problem: str) -> Race:
         return Race(int(self.ids[position]), problem)
 
@@ -60,6 +65,11 @@ class WholeAccess(NamedTuple):
     indices: Array  # in units of `size`
     size: int
     span: Span
+
+    def at(self, chosen: Array) -> "WholeAccess":
+        return self._replace(
+            ids=self.ids[chosen], stamps=self.stamps[chosen], indices=self.indices[chosen]
+        )
 
     def by_cell(self) -> Iterator[Accessors]:
         for cells in self.shadow.cells(self.indices, self.size):
@@ -108,6 +118,10 @@ class History:
     @property
     def now(self) -> int:
         return self.ordering.now
+
+    @property
+    def running(self) -> Instruction:
+        return self._instructions[-1]
 
     def advance(self, instruction: Instruction) -> None:
         self._instructions.append(instruction)
