@@ -66,7 +66,7 @@ def _sources(module: Module, kernel: str, *, of_textures: bool) -> HandleSources
 
 
 def _initial_names(variable: Variable) -> set[str]:
-    return {value.text for _, value in variable.initializer if isinstance(value, Name)}
+    return {value.text for value in variable.initializer if isinstance(value, Name)}
 
 
 def _is_state(parsed: ParsedModule, variable: Variable) -> bool:

@@ -27,7 +27,7 @@ def trimmed(module: Module, kernel: str) -> tuple[Module, tuple[str, ...]]:
     parsed = parse(module)
     needed = {kernel}
     for variable in parsed.scope.variables.values():
-        needed |= {value.text for _, value in variable.initializer if isinstance(value, Name)}
+        needed |= {value.text for value in variable.initializer if isinstance(value, Name)}
     others = [parsed.functions[name] for name in parsed.entries if name not in needed]
     if not others:
         return module, ()

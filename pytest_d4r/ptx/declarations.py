@@ -56,33 +56,30 @@ def _with_size_and_values(tokens: Tokens, variable: Variable) -> Variable:
     if tokens.next not in ("[", "="):
         return variable
     sides = _array_sides(tokens)
-    vector = variable.vector
-    # The sides of the lists within the outermost one. A vector counts as one more.
-    inner = [*sides[1:], vector] if sides and vector > 1 else sides[1:]
+    rows = 0
     if tokens.accept("="):
-        variable = _with_values(tokens, variable, inner)
-    given = 0
-    if variable.decimals:
-        given = variable.decimals.count(",") + 1
-    elif variable.initializer:
-        given = variable.initializer[-1][0] + 1
-    if sides and not sides[0]:  # `name[]` is as long as its values
-        sides[0] = math.ceil(given / max(math.prod(inner), 1))
+        variable, rows = _with_values(tokens, variable)
+    if sides and not sides[0]:  # `name[]` is as long as its outermost list
+        sides[0] = rows
     variable = _within_limit(replace(variable, count=math.prod(sides)))
-    if given > variable.count * vector:
+    given = rows if variable.decimals else len(variable.initializer)
+    if given > variable.count * variable.vector:
         raise PtxSyntaxError(f"{variable.name} has more initial values than elements")
     return variable
 
 
-def _with_values(tokens: Tokens, variable: Variable, inner: list[int]) -> Variable:
+def _with_values(tokens: Tokens, variable: Variable) -> tuple[Variable, int]:
+    """Also gives the length of the outermost list."""
     if variable.type.endswith("ref"):  # `{field = value}`, of a reference that nothing here runs
         tokens.skip_past("}")
-        return variable
+        return variable, 0
     is_integer = variable.type[0] in "bus" and variable.type[1:] in ("8", "16", "32", "64")
     if is_integer and (plain := _DECIMALS.match(tokens.text, tokens.start)):
         tokens.seek(plain.end())
-        return replace(variable, decimals=plain[1])
-    return replace(variable, initializer=tuple(_flatten(operand(tokens), inner, 0)))
+        return replace(variable, decimals=plain[1]), plain[1].count(",") + 1
+    values = operand(tokens)
+    rows = len(values.items) if isinstance(values, Vector) else 1
+    return replace(variable, initializer=tuple(_flatten(values))), rows
 
 
 def _within_limit(variable: Variable) -> Variable:
@@ -156,13 +153,12 @@ def _array_sides(tokens: Tokens) -> list[int]:
     return sides
 
 
-def _flatten(value: Operand, inner: list[int], first: int) -> Iterator[tuple[int, Name | Number]]:
-    """Each initial value with its element's index. A list can be shorter than its side."""
+def _flatten(value: Operand) -> Iterator[Name | Number]:
+    """Unlike C, ptxas leaves no gap after a short row: `{{1}, {2}}` fills the first elements."""
     if isinstance(value, Name | Number):
-        yield first, value
+        yield value
     elif isinstance(value, Vector):
-        for position, item in enumerate(value.items):
-            stride = math.prod(inner) if isinstance(item, Vector) else 1
-            yield from _flatten(item, inner[1:], first + position * stride)
+        for item in value.items:
+            yield from _flatten(item)
     else:
         raise PtxSyntaxError("an initial value is a number, a name or a list of them")

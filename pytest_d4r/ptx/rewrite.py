@@ -67,7 +67,7 @@ def _referenced(parsed: ParsedModule, function: Function) -> Iterator[str]:
         name = pending.pop()
         yield name
         if table := parsed.scope.variables.get(name):  # its initial values can name functions too
-            for _, value in table.initializer:
+            for value in table.initializer:
                 fresh = [each.text for each in names_in(value) if each.text not in names]
                 names.update(fresh)
                 pending += fresh

@@ -89,7 +89,7 @@ class Variable:
     align: int = 1
     vector: int = 1
     is_extern: bool = False
-    initializer: tuple[tuple[int, Name | Number], ...] = ()  # (element index, value)
+    initializer: tuple[Name | Number, ...] = ()  # the values of its first elements
     line: int = 0
     # In place of `initializer`, a list of plain decimal integers. Tables have millions of them.
     decimals: str = field(default="", repr=False)

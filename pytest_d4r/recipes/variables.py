@@ -65,7 +65,7 @@ def writable_variables(module: Module, kernel: str) -> list[Variable]:
 
 
 def holds_addresses(variable: Variable) -> bool:
-    return any(isinstance(value, Name) for _, value in variable.initializer)
+    return any(isinstance(value, Name) for value in variable.initializer)
 
 
 def initial_bytes(module: Module, variable: Variable) -> Array:

@@ -35,7 +35,7 @@ def writable(module: Module, kernel: str) -> tuple[Variable, ...]:
         exposed |= _used_beyond_loads(instructions)
     pending = list(named)
     while pending:
-        held = declared.keys() & _texts([value for _, value in declared[pending.pop()].initializer])
+        held = declared.keys() & _texts(list(declared[pending.pop()].initializer))
         exposed |= held
         pending += held - named
         named |= held

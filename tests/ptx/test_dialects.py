@@ -13,6 +13,7 @@ from pytest_d4r.errors import DeviceError, InputError
 from pytest_d4r.launch import Module
 from pytest_d4r.ptx.legacy import spelled_out
 from pytest_d4r.ptx.parser import ParsedModule, entry_names
+from pytest_d4r.recipes.variables import initial_bytes, module_variables
 from tests.devices.kernels import launch_of
 from tests.helpers import run, tool
 
@@ -36,7 +37,7 @@ CASES = {
     "reference with fields": (NEW, ".global .texref t = {filter_mode = nearest};", SEVEN),
     "decimals that wrap": (NEW, ".global .align 4 .b8 g[] = {7, 256, 0, 0};", LOAD),
     "octal": (NEW, ".global .u32 g[] = {1, 010};", "ld.global.u32 r, [g+4]; sub.u32 r, r, 1;"),
-    "rows": (NEW, ".global .u32 g[2][2] = {{1}, {7, 2}};", "ld.global.u32 r, [g+8];"),
+    "rows": (NEW, ".global .u32 g[2][2] = {{1}, {7, 2}};", "ld.global.u32 r, [g+4];"),
     "numbered variables": (
         NEW,
         ".global .u32 g<0x2>;",
@@ -117,7 +118,42 @@ def test_constant_expressions_have_the_values_and_signedness_that_ptxas_gives():
     with Path("k.cubin").open("rb") as cubin:
         theirs = np.frombuffer(ELFFile(cubin).get_section_by_name(".nv.constant3").data(), "u8")
     ours = ParsedModule(text, "k.ptx").scope.variables["table"].initializer
-    assert [number.value % 2**64 for _, number in ours] == theirs.tolist()
+    assert [number.value % 2**64 for number in ours] == theirs.tolist()
+
+
+def assert_laid_out_as_by_ptxas(declarations):
+    """Each has `#` for its name."""
+    lines = [
+        f".visible .const {each.replace('#', f'v{n}')};" for n, each in enumerate(declarations)
+    ]
+    module = Module(module_text(NEW, "\n".join(lines), SEVEN), "k.ptx")
+    assemble(module.ptx)
+    with Path("k.cubin").open("rb") as file:
+        cubin = ELFFile(file)
+        bank = cubin.get_section_by_name(".nv.constant3").data()
+        symbols = {each.name: each for each in cubin.get_section_by_name(".symtab").iter_symbols()}
+    for line, (name, variable) in zip(lines, module_variables(module).items(), strict=True):
+        theirs = bank[symbols[name]["st_value"] :][: symbols[name]["st_size"]]
+        assert initial_bytes(module, variable).tobytes() == theirs, line
+
+
+def test_short_rows_of_initial_values_lie_where_ptxas_puts_them():
+    assert_laid_out_as_by_ptxas(
+        [
+            ".u32 #[2][3] = {{1, 2}, {4}}",
+            ".u8 #[][3] = {{1}, {4}, {5}}",
+            ".u8 #[3][3] = {{1}, {}, {5}}",
+            ".u8 #[][3] = {{1}, {}, {}}",
+            ".u16 #[2][2][3] = {{{1}, {2, 3}}, {{4}}}",
+            ".u8 #[][2][3] = {{{1}}, {{4}, {5}}}",
+            ".f32 #[2][2] = {{1.0}, {2.0}}",
+            ".u8 #[2] = {}",
+            ".v4 .u8 # = {1, 2, 3, 4}",
+            ".v2 .u8 #[] = {{1, 2}, {3, 4}}",
+            ".v2 .u8 #[3] = {{1, 2}, {3, 4}}",
+            ".v2 .u8 #[][2] = {{{1, 2}}, {{3, 4}}}",
+        ]
+    )
 
 
 # From the machine code that ptxas 13.0 makes of each.

@@ -109,13 +109,13 @@ class Layout:
 
     def _initial_bytes(self, variable: Variable) -> Array:
         size = TYPE_BYTES[variable.type]
-        data = bytearray((variable.initializer[-1][0] + 1) * size)
-        for index, value in variable.initializer:
+        data = bytearray()
+        for value in variable.initializer:
             if isinstance(value, Name):
                 bits = self._pointer(value)
             else:
                 bits = literal(value, variable.type)
-            data[index * size : (index + 1) * size] = (bits % 256**size).to_bytes(size, "little")
+            data += (bits % 256**size).to_bytes(size, "little")
         return np.frombuffer(data, np.uint8)
 
     def _pointer(self, name: Name) -> int:
