@@ -1,8 +1,11 @@
 import os
 import sys
+from contextlib import closing
 
 import pytest
 
+from pytest_d4r.sides.choice import DeviceChoice
+from pytest_d4r.sides.kinds import open_device
 from pytest_d4r.support import progress
 from tests import doubles, forked, samples
 from tests.helpers import tool
@@ -76,6 +79,13 @@ def warm_double(monkeypatch):
 def forwarding_zluda(tmp_path_factory):
     """A test double of ZLUDA that runs kernels on NVIDIA's driver."""
     return doubles.build_zluda_like(tmp_path_factory.mktemp("forwarding"), doubles.NVIDIA)
+
+
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def cpu_or_gpu(request):
+    """For expected values that a GPU can confirm."""
+    with closing(open_device(DeviceChoice.parse(request.param))) as device:
+        yield device
 
 
 @pytest.fixture(params=["host", pytest.param("nvidia", marks=pytest.mark.gpu)])

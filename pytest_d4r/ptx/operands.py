@@ -161,11 +161,19 @@ def constant(tokens: Tokens, depth: int = 0) -> Number:
 
 
 def _binary(tokens: Tokens, level: int, depth: int) -> Number:
+    starts_with_single = _is_at_single(tokens)
     left = _atom(tokens, depth)
     while (found := _BINARY.get(tokens.next)) and found.level >= level:
         sign = tokens.take()
+        if starts_with_single or _is_at_single(tokens):
+            raise PtxSyntaxError(f"a `0f` literal cannot be an operand of `{sign}`")
         left = _combine(sign, left, _binary(tokens, found.level + 1, depth + 1))
     return left
+
+
+def _is_at_single(tokens: Tokens) -> bool:
+    """In an expression, ptxas takes such a literal only in brackets."""
+    return tokens.next.startswith(("0f", "0F"))
 
 
 def _combine(sign: str, left: Number, right: Number) -> Number:
@@ -187,6 +195,8 @@ def _atom(tokens: Tokens, depth: int) -> Number:
         return inner
     if tokens.next in _UNARY:
         sign = tokens.take()
+        if sign == "-" and _is_at_single(tokens):  # ptxas refuses it, but its meaning is plain
+            return Number(int(_literal(tokens.take()).value) ^ (1 << 31), float_bytes=4)
         return _apply_unary(sign, _atom(tokens, depth + 1))
     if tokens.accept("WARP_SZ"):
         return Number(32)
@@ -196,10 +206,10 @@ def _atom(tokens: Tokens, depth: int) -> Number:
 
 
 def _apply_unary(sign: str, number: Number) -> Number:
-    if number.float_bytes and sign in ("+", "-"):  # it stays bits, so a NaN keeps its payload
-        sign_bit = 1 << (8 * number.float_bytes - 1)
-        bits = int(number.value)
-        return Number(bits ^ sign_bit if sign == "-" else bits, number.float_bytes)
+    if sign == "+":
+        return number
+    if number.float_bytes and sign == "-":  # it stays bits, so a NaN keeps its payload
+        return Number(int(number.value) ^ (1 << 63), float_bytes=8)
     is_unsigned = sign == "~" or (number.is_unsigned and sign != "!")
     return _wrapped(_UNARY[sign](number.value), is_unsigned)
 
@@ -227,10 +237,17 @@ def _wrapped(value: Any, is_unsigned: bool) -> Number:
 
 
 def real_value(number: Number) -> int | float:
+    """ptxas never converts a `0f` literal. As an f64, its bits are the low word of a denormal."""
     if not number.float_bytes:
         return number.value
-    stored = int(number.value).to_bytes(number.float_bytes, "little")
-    return float(struct.unpack("<f" if number.float_bytes == 4 else "<d", stored)[0])
+    return float(struct.unpack("<d", int(number.value).to_bytes(8, "little"))[0])
+
+
+def stored_bits(number: Number) -> int:
+    """As ptxas holds it. A decimal fraction is an f64."""
+    if isinstance(number.value, float):
+        return int.from_bytes(struct.pack("<d", number.value), "little")
+    return number.value
 
 
 def _check_depth(depth: int) -> None:

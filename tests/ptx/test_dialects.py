@@ -73,9 +73,9 @@ def module_text(head, declarations, body):
 st.global.u32 [o], r; ret; }}\n"""
 
 
-def stored_by(text):
+def stored_by(text, device=None):
     launch = replace(launch_of("", bytes(128), block=1), module=Module(text, "k.ptx"))
-    return CpuDevice().run(launch).allocations[0].view(np.uint32)[0]
+    return (device or CpuDevice()).run(launch).allocations[0].view(np.uint32)[0]
 
 
 def assemble(text):
@@ -154,6 +154,45 @@ def test_short_rows_of_initial_values_lie_where_ptxas_puts_them():
             ".v2 .u8 #[][2] = {{{1, 2}}, {{3, 4}}}",
         ]
     )
+
+
+def test_a_float_of_another_width_is_the_initial_value_that_ptxas_makes_of_it():
+    types = ["f32", "f64", "b8", "b16", "b32", "b64"]
+    values = ["0f3DCCCCCD", "0f7FA00001", "0d3FB999999999999A", "0d7FF4000020000001", "0.1", "1e39"]
+    values += ["-0d3FB999999999999A", "+(0f3DCCCCCD)", "-(0f3DCCCCCD)", "(0f3DCCCCCD) + 1.0"]
+    assert_laid_out_as_by_ptxas([f".{each} # = {value}" for each in types for value in values])
+
+
+TAKES = ".func (.reg .b32 d) take(.reg .{} a) {{ mov.b32 d, a; ret; }}"
+
+
+# From the machine code that ptxas makes of each.
+@pytest.mark.parametrize(
+    ("declarations", "body", "word"),
+    [
+        ("", "mov.f64 w, 0f3DCCCCCD; mov.b64 {r, _}, w;", 0x3DCCCCCD),
+        ("", "add.f64 w, 0.0, 0fBDCCCCCD; mov.b64 {_, r}, w;", 0),
+        ("", "cvt.rn.f32.f64 r, 0f3DCCCCCD;", 0),
+        ("", "mov.f32 r, 0d3FB999999999999A;", 0x3DCCCCCD),
+        ("", "mov.f32 r, -(0f3DCCCCCD);", 0x80000000),
+        ("", "mov.b64 w, {0.1, r}; mov.b64 {r, _}, w;", 0x9999999A),
+        ("", "mov.b64 w, {0f3DCCCCCD, r}; mov.b64 {r, _}, w;", 0x3DCCCCCD),
+        ("", ".reg .v2 .f32 v; mov.v2.f32 v, {0.1, 0.3}; mov.b32 r, v.x;", 0x3DCCCCCD),
+        (TAKES.format("b32"), "call (r), take, (0.1);", 0x9999999A),
+        (TAKES.format("f32"), "call (r), take, (0.1);", 0x3DCCCCCD),
+    ],
+)
+def test_a_float_of_another_width_is_the_operand_that_ptxas_makes_of_it(
+    declarations, body, word, cpu_or_gpu
+):
+    text = module_text(NEW, declarations, f".reg .b64 w; {body}")
+    assert stored_by(text, cpu_or_gpu) == word
+
+
+@pytest.mark.parametrize("value", ["0f3F800000 * 2.0", "2.0 * 0f3F800000"])
+def test_a_bare_single_in_an_expression_is_refused_as_by_ptxas(value):
+    with pytest.raises(InputError, match="a `0f` literal cannot be an operand of"):
+        ParsedModule(f"{NEW} .global .f32 g = {value};", "k.ptx")
 
 
 # From the machine code that ptxas 13.0 makes of each.

@@ -12,7 +12,7 @@ import numpy as np
 from pytest_d4r.devices.cpu.batch import SLOT_STEP, Lanes, Reader, Writer
 from pytest_d4r.devices.cpu.layout import Layout, frame_layout
 from pytest_d4r.devices.cpu.memory import Place
-from pytest_d4r.devices.cpu.rules import DTYPES, Rule, Unsupported, literal
+from pytest_d4r.devices.cpu.rules import DTYPES, Rule, Unsupported, listed_literal, literal
 from pytest_d4r.devices.cpu.special import GRID_WORKSPACE, SPECIAL
 from pytest_d4r.ptx.parser import ParsedModule
 from pytest_d4r.ptx.syntax import (
@@ -210,7 +210,11 @@ class Binder:
         if type(operand) is Name and operand.is_bare and f"{operand.text}.w" in SPECIAL:
             operand = Vector(tuple(Name(f"{operand.text}.{axis}") for axis in "xyzw"))
         element, items = _items(operand, kind)
-        readers = [self.reader(item, element) for item in items]
+        listed = [listed_literal(each, element) if type(each) is Number else each for each in items]
+        return self._each(listed, element)
+
+    def _each(self, items: Sequence[Operand], kind: str) -> Reader:
+        readers = [self.reader(item, kind) for item in items]
         return lambda lanes: [read(lanes) for read in readers]
 
     def _image(self, operand: Operand, coordinates_kind: str) -> Reader:
@@ -219,7 +223,9 @@ class Binder:
         if operand.offset:
             raise Unsupported("a handle takes no offset")
         handle = self.reader(operand.base, "u64")
-        coordinates = self.reader(operand.rest[0], coordinates_kind)
+        # Unlike in other vectors, ptxas rounds a float literal here even among plain words.
+        element, items = _items(operand.rest[0], coordinates_kind)
+        coordinates = self._each(items, element)
         return lambda lanes: (handle(lanes), *coordinates(lanes))
 
     def writer(self, operand: Operand, kind: str) -> Writer:

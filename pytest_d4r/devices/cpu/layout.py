@@ -9,7 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
-from pytest_d4r.devices.cpu.rules import Unsupported, literal
+from pytest_d4r.devices.cpu.rules import Unsupported, initial_bits
 from pytest_d4r.errors import DeviceError
 from pytest_d4r.launch import Array
 from pytest_d4r.ptx.parser import ParsedModule
@@ -114,7 +114,7 @@ class Layout:
             if isinstance(value, Name):
                 bits = self._pointer(value)
             else:
-                bits = literal(value, variable.type)
+                bits = initial_bits(value, variable.type)
             data += (bits % 256**size).to_bytes(size, "little")
         return np.frombuffer(data, np.uint8)
 

@@ -1,7 +1,6 @@
 """How an instruction is declared: a decoder reads its modifiers and returns a `Rule`."""
 
 import re
-import struct
 from collections.abc import Callable, Collection
 from enum import Enum, auto
 from typing import Any, NamedTuple
@@ -9,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pytest_d4r.launch import Array
-from pytest_d4r.ptx.operands import real_value
+from pytest_d4r.ptx.operands import real_value, stored_bits
 from pytest_d4r.ptx.syntax import TYPE_BYTES, Number
 
 
@@ -138,9 +137,24 @@ def literal(number: Number, type_name: str) -> int:
         return int(bool(value)) if type_name == "pred" else value % 256**size
     if size not in (4, 8) or type_name[0] in "us":
         raise Unsupported(f"a floating-point literal is no .{type_name}")
+    if size == 8:
+        return stored_bits(Number(float(value)))
     with np.errstate(over="ignore"):
-        stored = struct.pack("<d", value) if size == 8 else np.float32(value).tobytes()
-    return int.from_bytes(stored, "little")
+        return int(np.float32(value).view(np.uint32))
+
+
+def initial_bits(number: Number, type_name: str) -> int:
+    """A variable's element. ptxas rounds a float for .b32, but copies its bits for these types."""
+    if type_name in ("b8", "b16", "b128"):
+        return stored_bits(number)
+    return literal(number, type_name)
+
+
+def listed_literal(number: Number, type_name: str) -> Number:
+    """In a vector or a call, ptxas gives a word that is no .f32 the low half of an f64."""
+    if type_name in ("b32", "u32", "s32"):
+        return Number(stored_bits(number))
+    return number
 
 
 def packed(function: Operation, part: str = "u2") -> Operation:
