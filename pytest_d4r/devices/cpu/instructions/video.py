@@ -1,4 +1,8 @@
-"""Video instructions: arithmetic on selected bytes and half-words."""
+"""Video instructions: arithmetic on selected bytes and half-words.
+
+Hopper has none. ptxas spells them out in 64-bit arithmetic, which departs from the ISA where a
+scalar result does not fit into a word. The rules here follow its machine code.
+"""
 
 from typing import NamedTuple
 
@@ -11,6 +15,8 @@ from pytest_d4r.launch import Array
 
 _TYPES = ("s32", "u32")
 _SECONDARY: dict[str, Operation] = {"add": np.add, "min": np.minimum, "max": np.maximum}
+# By whether it saturates: those whose result is cut to a signed word before `.min` or `.max`.
+_CUT_TO_A_WORD = {False: ("vadd", "vsub"), True: ("vadd", "vsub", "vshl", "vshr")}
 _OPERATIONS: dict[str, Operation] = {
     "vadd": np.add,
     "vsub": np.subtract,
@@ -31,12 +37,12 @@ class _Part(NamedTuple):
 
 
 def _operation(op: Opcode, name: str) -> tuple[Operation, str, str, str]:
-    """The function, and the types of d, a and b."""
+    """The function, and the types of d and c, of a, and of b."""
     if name == "vset":
         compare = ORDERINGS[op.choose(("eq", "ne", "lt", "le", "gt", "ge"))]
         a_type = op.choose(_TYPES)
         b_type = op.choose(_TYPES)
-        return (lambda a, b: compare(a, b).astype(np.int64)), "u32", a_type, b_type
+        return (lambda a, b: compare(a, b).astype(np.int64)), a_type, a_type, b_type
     types = op.choose(_TYPES), op.choose(_TYPES), op.choose(_TYPES)
     if name in _OPERATIONS:
         return _OPERATIONS[name], *types
@@ -44,9 +50,7 @@ def _operation(op: Opcode, name: str) -> tuple[Operation, str, str, str]:
 
     def shift(a: Array, b: Array) -> Array:
         count = b & 31 if wraps else np.minimum(b, 32)
-        if name == "vshr":
-            return a >> count
-        return ((a << count) << 30) >> 30  # the intermediate result has 34 of these 64 bits
+        return a >> count if name == "vshr" else a << count
 
     return shift, *types
 
@@ -55,6 +59,14 @@ def _saturate(value: Array, type_name: str, bits: int) -> Array:
     low = -(1 << (bits - 1)) if type_name == "s32" else 0
     clamped: Array = np.clip(value, low, low + (1 << bits) - 1)
     return clamped
+
+
+def _saturate_scalar(value: Array, name: str, type_name: str, bits: int) -> Array:
+    if name == "vshl":
+        value = (value << 30) >> 30  # the intermediate result has 34 of these 64 bits
+    elif type_name == "u32" and bits == 32:
+        return np.maximum(value, 0)  # ptxas leaves out the upper limit
+    return _saturate(value, type_name, bits)
 
 
 def _merge(value: Array, into: Array, index: int, bits: int) -> Array:
@@ -83,13 +95,18 @@ def _scalar(op: Opcode) -> Rule:
     d_part = _Part(0, bits=32) if secondary else _take_part(op, 0)
     a_part = _take_part(op, 1)
     b_part = _take_part(op, 2)
+    name = op.name
+    is_cut = name in _CUT_TO_A_WORD[saturates]
+    wide = np.int64 if result == "s32" else np.uint64  # where a negative result counts as large
 
     def run(a: Array, b: Array, *c: Array) -> Array:
         value: Array = function(field(a, *a_part), field(b, *b_part))
         if saturates:
-            value = _saturate(value, result, d_part.bits)
+            value = _saturate_scalar(value, name, result, d_part.bits)
         if secondary:
-            value = _SECONDARY[secondary](value, c[0])
+            if is_cut:
+                value = value.astype(np.int32)
+            value = _SECONDARY[secondary](value.astype(wide), c[0])
         elif c:
             value = _merge(value, c[0].astype(np.int64), *d_part)
         return value.astype(np.uint32)
