@@ -1,4 +1,4 @@
-"""What ptxas can plainly tell of an operand: that it is a constant, or a product to fuse."""
+"""What ptxas can plainly tell of an operand: a constant, a product to fuse, or a reciprocal."""
 
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
@@ -18,6 +18,7 @@ from pytest_d4r.ptx.syntax import (
 )
 
 _LONGEST_CHAIN = 16
+_BARE_RECIPROCAL = {"approx", "ftz", "f32"}  # the modifiers with which it needs no scaling
 
 
 class Setters:
@@ -84,6 +85,18 @@ class Setters:
             isinstance(each, Instruction) and _leaves_rounding_open(each.opcode, "mul", "div")
             for each in sources
         )
+
+    def may_be_cancelled(self, instruction: Instruction) -> bool:
+        """Whether it takes the reciprocal of a reciprocal, so that ptxas leaves out both."""
+        if not _takes_a_bare_reciprocal(instruction.opcode, "rcp", "div"):
+            return False
+        source = self._source(instruction.operands[-1], instruction)
+        return isinstance(source, Instruction) and _takes_a_bare_reciprocal(source.opcode, "rcp")
+
+
+def _takes_a_bare_reciprocal(opcode: str, *names: str) -> bool:
+    name, *modifiers = opcode.split(".")
+    return name in names and set(modifiers) == _BARE_RECIPROCAL
 
 
 @lru_cache(maxsize=4096)

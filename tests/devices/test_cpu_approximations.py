@@ -103,3 +103,23 @@ def test_a_capture_that_the_first_release_recorded_on_the_cpu_replays_with_its_v
 def test_a_pair_that_the_gpu_may_have_fused_is_a_note(body, recorded_on, is_noted):
     launch = replace(launch_of(body, bytes(4)), provenance=(("device", recorded_on),))
     assert any("may have fused" in note for note in CpuDevice().run(launch).notes) == is_noted
+
+
+# On "cuda", a pair is noted if the machine code of ptxas 12.9 and 13.5 has no reciprocal left.
+@pytest.mark.parametrize(
+    ("body", "recorded_on", "is_noted"),
+    [
+        ("rcp.approx.ftz.f32 r3, r0; rcp.approx.ftz.f32 r3, r3;", "cuda", True),
+        ("rcp.approx.ftz.f32 r3, r0; mov.b32 r5, r3; div.approx.ftz.f32 r4, r0, r5;", "cuda", True),
+        ("rcp.approx.ftz.f32 r3, r0; rcp.approx.ftz.f32 r4, r3;", "cpu", False),
+        ("rcp.approx.ftz.f32 r3, r0; div.approx.ftz.f32 r4, r3, r0;", "cuda", False),
+        ("rcp.approx.ftz.f32 r3, r0; div.full.ftz.f32 r4, r0, r3;", "cuda", False),
+        ("rcp.approx.ftz.f32 r3, r0; rcp.approx.f32 r4, r3;", "cuda", False),
+        ("rcp.approx.f32 r3, r0; rcp.approx.ftz.f32 r4, r3;", "cuda", False),
+        ("div.approx.ftz.f32 r3, 1.0, r0; rcp.approx.ftz.f32 r4, r3;", "cuda", False),
+        ("rcp.approx.ftz.f64 w0, at; rcp.approx.ftz.f64 w1, w0;", "cuda", False),
+    ],
+)
+def test_reciprocals_that_the_gpu_may_have_cancelled_are_a_note(body, recorded_on, is_noted):
+    launch = replace(launch_of(body, bytes(4)), provenance=(("device", recorded_on),))
+    assert any("may have cancelled" in note for note in CpuDevice().run(launch).notes) == is_noted

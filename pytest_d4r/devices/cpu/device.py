@@ -27,6 +27,10 @@ _FUSION_NOTE = (
     "the kernel adds to a product and does not say how to round. The GPU may have fused the two, "
     "and the cpu device does not, so the last bits can differ"
 )
+_CANCELLING_NOTE = (
+    "the kernel takes the approximate reciprocal of an approximate reciprocal. The GPU may have "
+    "cancelled the two, and the cpu device does not, so the result can differ"
+)
 _SUPPORTED = (
     needs.VARIABLES,
     needs.STORED_ADDRESSES,
@@ -70,8 +74,7 @@ class CpuDevice:
         notes = unset_variable_notes(launch.module, launch.kernel, launch.variables)
         if program.approximates and nearest and not self._nearest:
             notes.append("replayed as on cpu:nearest, whose values the recording holds")
-        if program.may_be_fused and dict(launch.provenance).get("device") == "cuda":
-            notes.append(_FUSION_NOTE)
+        notes += _notes_on_ptxas(launch, program)
         started = time.perf_counter()
         watch = _Watch(launch, started=started, timeout=timeout)
         job = Job(launch, surface_fill=surface_fill, nearest=nearest, batch_lanes=BATCH_LANES)
@@ -92,6 +95,17 @@ class CpuDevice:
     def close(self) -> None:
         self._program.cache_clear()
         self.cores.close()
+
+
+def _notes_on_ptxas(launch: Launch, program: Program) -> list[str]:
+    """What it may have made of the kernel, for the GPU that recorded the launch."""
+    notes = []
+    if dict(launch.provenance).get("device") == "cuda":
+        if program.may_be_fused:
+            notes.append(_FUSION_NOTE)
+        if program.may_be_cancelled:
+            notes.append(_CANCELLING_NOTE)
+    return notes
 
 
 def _check(launch: Launch) -> None:

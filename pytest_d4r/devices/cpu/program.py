@@ -51,6 +51,7 @@ class Program:
         self.races = races  # whether it is for the race check
         self.approximates = False
         self.may_be_fused = False  # by ptxas, somewhere
+        self.may_be_cancelled = False  # two reciprocals, likewise
         self.entry = parsed.entry(kernel)
         self.layout = Layout(parsed, self.entry)
         self.routines: dict[Function, Routine] = {}
@@ -269,6 +270,8 @@ class _RoutineBuilder:
             operands = tuple(map(_without_selector, operands, shapes))
         if name in ("add", "sub") and not self._program.may_be_fused:
             self._program.may_be_fused = self._setters.may_be_fused(instruction)
+        if name in ("rcp", "div") and not self._program.may_be_cancelled:
+            self._program.may_be_cancelled = self._setters.may_be_cancelled(instruction)
         if name in stack.DECODERS and not self._has_stack:
             self._make_room_for_a_stack(instruction)
         rule, readers, writer = binder.bind(rule, instruction, operands, kinds)
