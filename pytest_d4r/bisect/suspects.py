@@ -12,11 +12,12 @@ import numpy as np
 
 from pytest_d4r.bisect.shuffles import reads_an_absent_lane
 from pytest_d4r.bisect.tracing import Trace, TracedBlocks
+from pytest_d4r.devices.cpu.rules import literal
 from pytest_d4r.launch import ELEMENTS, Array, Element
-from pytest_d4r.ptx.bounds import bound_of
+from pytest_d4r.ptx.bounds import OF_AN_ANGLE, bound_of, wider_bounds
 from pytest_d4r.ptx.effects import family, register_type, split_operands, types_in
 from pytest_d4r.ptx.probes import Probe, Register
-from pytest_d4r.ptx.syntax import Name, Operand
+from pytest_d4r.ptx.syntax import Name, Number, Operand
 
 WARP_LANES = 32
 _MOST_WARPS_IN_A_BLOCK = 32
@@ -185,7 +186,7 @@ class TraceReader:
         if clue is Clue.SURFACE_STORE:
             blamed &= np.isin(images, list(self._differing_images))
         if self._pass_approximate and not probe.is_edited and probe.results and blamed.any():
-            allowed = _is_allowed(probe, good.results, bad.results)
+            allowed = _is_allowed(probe, good.operands, good.results, bad.results)
             self.passed_over += int((blamed & allowed).sum())
             blamed &= ~allowed
         if not blamed.any():
@@ -303,7 +304,7 @@ def _moves_otherwise(probe: Probe, operand_shifts: list[Array], sum_shift: Array
     return is_wrong
 
 
-def _is_allowed(probe: Probe, good_words: Array, bad_words: Array) -> Array:
+def _is_allowed(probe: Probe, operands: Array, good_words: Array, bad_words: Array) -> Array:
     """Inside the ISA's bound, or NaNs that differ only in their payloads."""
     element = _float_result(probe)
     if not element or family(probe.instruction) in _ONLY_COPIES:
@@ -316,6 +317,18 @@ def _is_allowed(probe: Probe, good_words: Array, bad_words: Array) -> Array:
         allowed = (good_bits == bad_bits) | (np.isnan(good) & np.isnan(bad))
         if bound := bound_of(probe.instruction.opcode):
             steps = element.steps(good_bits, bad_bits)
-            allowed |= bound.covers(np.abs(good - bad), np.abs(good), steps)
+            error = np.abs(good - bad)
+            allowed |= bound.covers(error, np.abs(good), steps)
+            if family(probe.instruction) in OF_AN_ANGLE:
+                for applies, wider in wider_bounds(_angles(probe, operands)):
+                    allowed |= applies & wider.covers(error, np.abs(good), steps)
     everywhere: Array = allowed.all(axis=1)
     return everywhere
+
+
+def _angles(probe: Probe, operands: Array) -> Array:
+    """What a sine or a cosine was taken of, as a column. A literal is not in the trace."""
+    angle = probe.instruction.operands[-1]
+    if isinstance(angle, Number):
+        operands = np.array([[literal(angle, "f32")]], np.uint32)
+    return operands[:, :1].view(np.float32)

@@ -1,6 +1,10 @@
 """How far the PTX ISA lets an approximate instruction be from the true value."""
 
-from pytest_d4r.launch import Tolerance
+import math
+
+import numpy as np
+
+from pytest_d4r.launch import Array, Tolerance
 
 # By name, mode and scalar type. `ulp` beside `rel` covers results too small to have all digits.
 _BOUNDS = {
@@ -21,9 +25,20 @@ _BOUNDS = {
     "rsqrt.approx.f64": Tolerance(rel=2**-22.9),
 }
 _ON_THE_UPPER_WORD = ("rcp.approx.ftz.f64", "rsqrt.approx.ftz.f64")
+OF_AN_ANGLE = ("sin", "cos")
+# For angles beyond each size. Past 100 pi the ISA promises nothing, so any two sines agree.
+_WIDER_BOUNDS = {2 * math.pi: Tolerance(abs=2**-14.7), 100 * math.pi: Tolerance(abs=2)}
 
 
 def bound_of(opcode: str) -> Tolerance | None:
+    """For a sine or a cosine, it holds within one turn of zero."""
     if opcode in _ON_THE_UPPER_WORD:
         return Tolerance(ulp=2**32)
     return _BOUNDS.get(opcode.replace(".ftz", "").removesuffix("x2"))
+
+
+def wider_bounds(angles: Array) -> list[tuple[Array, Tolerance]]:
+    """For a sine or a cosine: each further bound, after a mask of the angles that it is for."""
+    sizes = np.abs(angles.astype(np.float64))
+    is_finite = np.isfinite(sizes)  # the others must give NaN
+    return [(is_finite & (sizes > least), bound) for least, bound in _WIDER_BOUNDS.items()]

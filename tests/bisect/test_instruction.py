@@ -133,3 +133,43 @@ def test_approximations_within_their_bound_can_be_passed_over(capture, backing, 
     words = *BLEND, edited, "--good=cpu", f"--bad={library}"
     assert d4r(*words).expect(0).report["instruction"].startswith("rcp.approx")
     d4r(*words, "--pass-approximate").expect(1, "passed over")
+
+
+def with_a_function_of_an_angle(statements):
+    return samples.edited_module("mul.rn.f32 value, value, gain;", statements)
+
+
+@pytest.mark.parametrize("name", ["sin", "cos"])
+@pytest.mark.parametrize("angle", ["300.0", "-300.0", "1e6"])
+def test_hoppers_error_at_a_wide_angle_is_passed_over(capture, name, angle):
+    edited = with_a_function_of_an_angle(
+        f"add.rn.f32 value, value, {angle}; {name}.approx.f32 value, value;"
+    )
+    words = *BLEND, edited, "--good=cpu", "--bad=cpu:nearest"
+    assert d4r(*words).expect(0).report["instruction"].startswith(name)
+    d4r(*words, "--pass-approximate").expect(1, "passed over")
+
+
+@pytest.mark.parametrize(
+    ("angle", "fault", "is_blamed"),
+    [
+        ("6.0", "add.rn.f32 value, 0fBE8F0F8C, 1e-5", True),  # the literals are the true sines
+        ("7.0", "add.rn.f32 value, 0f3F283046, 1e-5", False),
+        ("7.0", "add.rn.f32 value, 0f3F283046, 1e-4", True),
+        ("314.0", "mov.f32 value, 0.5", True),
+        ("315.0", "mov.f32 value, 0.5", False),
+        ("315.0", "mov.f32 value, 0f7FFFFFFF", True),
+        ("0f7F800000", "mov.f32 value, 0.5", True),
+    ],
+)
+def test_a_sine_is_held_to_the_bound_for_its_angle(
+    capture, host_driver, tmp_path, angle, fault, is_blamed
+):
+    sine = f"sin.approx.f32 value, {angle}"
+    library = doubles.build_zluda_like(tmp_path, host_driver, f"{sine}=>{fault}")
+    words = *BLEND, with_a_function_of_an_angle(f"{sine};"), "--good=cpu", f"--bad={library}"
+    done = d4r(*words, "--pass-approximate")
+    if is_blamed:
+        assert done.expect(0).report["instruction"].startswith("sin")
+    else:
+        done.expect(1, "passed over")
