@@ -89,16 +89,15 @@ def _allocation(launch: Launch, allocation: Allocation) -> dict[str, Any]:
 def _variable_gaps(launch: Launch) -> list[str]:
     if is_recorded(launch.provenance):
         return []  # it ran from the module's own values, as a replay does
+    held = frozenset(each.symbol for each in launch.variables)
     try:
-        unset = unset_variables(launch.module, launch.kernel)
+        unset = unset_variables(launch.module, launch.kernel, held)
     except InputError:  # a driver may take PTX that we cannot parse
         return []
-    held = {each.symbol for each in launch.variables}
     return [
         f"the kernel reads the variable {name}, which the capture does not hold, so a replay "
         "gives it zeros. `d4r capture` keeps variables."
         for name in unset
-        if name not in held
     ]
 
 

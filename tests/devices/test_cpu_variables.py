@@ -1,12 +1,15 @@
 """Module variables that a launch sets, and pointers that are stored in memory."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from pytest_d4r.devices.cpu.device import CpuDevice
 from pytest_d4r.errors import DeviceError
-from pytest_d4r.launch import Module, Pointer
+from pytest_d4r.launch import Allocation, Blob, Module, Pointer
 from pytest_d4r.launch.builder import LaunchBuilder, address_of
+from tests.devices.kernels import launch_of
 from tests.samples import HEAD
 
 MODULE = Module(
@@ -51,3 +54,47 @@ def test_variables_are_set_and_read_back_and_pointers_move_both_ways():
 def test_a_variable_that_does_not_fit_the_module_is_refused(symbol, message):
     with pytest.raises(DeviceError, match=message):
         run((symbol, bytes(8)))
+
+
+def unset(name):
+    return f"the kernel reads the variable {name}, which the launch does not set, so it holds zeros"
+
+
+def test_a_launch_that_fails_names_the_variables_that_it_lacks():
+    body = "ld.global.u64 w0, [p]; ld.u32 r8, [w0];"
+    with pytest.raises(DeviceError, match="at 0x0 is out of bounds") as caught:
+        CpuDevice().run(launch_of(body, bytes(4), preamble=".global .u64 p;"))
+    assert str(caught.value).splitlines()[-1] == unset("p")
+
+
+POINTERS = """.global .u32 table[4]; .global .u64 p = generic(table); .const .u64 pp = generic(p);
+    .global .u64 ring[2] = {generic(ring), generic(table)};"""
+
+
+@pytest.mark.parametrize(
+    ("body", "is_noted"),
+    [
+        ("ld.global.u64 w0, [p]; ld.u32 r8, [w0+4];", True),
+        ("ld.const.u64 w0, [pp]; ld.u64 w1, [w0]; ld.u32 r8, [w1];", True),
+        ("ld.global.u64 w0, [ring]; ld.u64 w0, [w0+8]; ld.u32 r8, [w0];", True),
+        (
+            "ld.global.u64 w0, [p]; ld.u32 r8, [w0]; mad.wide.u32 w1, r8, 4, base; st.u32 [w1], 1;",
+            True,
+        ),
+        ("ld.global.u64 w0, [p]; add.u64 w1, w0, 4; st.u32 [w1], 1;", False),
+        (
+            "ld.const.u64 w0, [pp]; ld.u64 w1, [w0]; st.u32 [w1], 1; ld.global.u32 r8, [table];",
+            False,
+        ),
+        ("", False),
+    ],
+)
+def test_a_variable_that_is_only_read_through_an_initial_pointer_is_noted(body, is_noted):
+    notes = CpuDevice().run(launch_of(body, bytes(4), preamble=POINTERS)).notes
+    assert notes == ((unset("table"),) if is_noted else ())
+
+
+def test_a_pointer_that_the_launch_sets_no_longer_leads_to_its_initial_target():
+    launch = launch_of("ld.global.u64 w0, [p];", bytes(4), preamble=POINTERS)
+    pointer = Allocation(1, 0, Blob.of(bytes(8)), symbol="p")
+    assert CpuDevice().run(replace(launch, allocations=(*launch.allocations, pointer))).notes == ()

@@ -71,14 +71,18 @@ class CpuDevice:
         program = self._program(launch.module, launch.kernel, nearest=nearest, races=self._races)
         _check(launch)
         _check_limits(launch, program)
-        notes = unset_variable_notes(launch.module, launch.kernel, launch.variables)
+        unset = unset_variable_notes(launch.module, launch.kernel, launch.variables)
+        notes = list(unset)
         if program.approximates and nearest and not self._nearest:
             notes.append("replayed as on cpu:nearest, whose values the recording holds")
         notes += _notes_on_ptxas(launch, program)
         started = time.perf_counter()
         watch = _Watch(launch, started=started, timeout=timeout)
         job = Job(launch, surface_fill=surface_fill, nearest=nearest, batch_lanes=BATCH_LANES)
-        grid = self._finished_grid(program, job, watch)
+        try:
+            grid = self._finished_grid(program, job, watch)
+        except DeviceError as error:  # such zeros are a likely cause, as a null pointer is
+            raise type(error)("\n".join([str(error), *unset])) from None
         self.thread_instructions = grid.executed
         outputs = grid.outputs()
         seconds = time.perf_counter() - started
