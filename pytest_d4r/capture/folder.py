@@ -23,6 +23,7 @@ from pytest_d4r.capture.store import PACK_NAME, FolderStore, PackStore, Store, r
 from pytest_d4r.capture.zluda_trace import OnlyModules, is_trace
 from pytest_d4r.errors import InputError, UsageError
 from pytest_d4r.launch import Blob
+from pytest_d4r.launch.provenance import recording_device
 from pytest_d4r.support import limits
 from pytest_d4r.support.counts import counted
 from pytest_d4r.support.files import leaves_folder
@@ -157,7 +158,7 @@ class Capture:
     @property
     def device_kind(self) -> str:
         """That of the device which it was recorded on. Empty if it does not say."""
-        return dict(self.facts.provenance).get("device", "")
+        return recording_device(self.facts.provenance)
 
     @cached_property
     def _dumps(self) -> dict[tuple[int, str], list[Dump]]:

@@ -202,3 +202,13 @@ def test_a_recording_is_replaced_by_another_kind_of_device_only_by_name(recipe, 
     assert contents(Path("out")) == before
     d4r("record", recipe, "out", "--replace", "--device=zluda").expect(0)
     d4r("record", recipe, "out", "--replace").expect(0)
+
+
+def test_a_recording_with_the_nearest_values_is_not_taken_for_hoppers(recipe):
+    recipe.write_text('expect = "out"\n' + RECIPE.replace('reference = "check.py:step"', ""))
+    d4r("record", recipe, "out", "--device=cpu:nearest").expect(0)
+    edit(recipe, "[0, 10]", "[0, 11]")
+    with pytest.raises(D4rError, match="out --device=cpu:nearest --replace`"):
+        launches(recipe)
+    d4r("record", recipe, "out", "--replace").expect(2, "recorded on cpu:nearest, and the device")
+    d4r("record", recipe, "out", "--replace", "--device=cpu:nearest").expect(0)

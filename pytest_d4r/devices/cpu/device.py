@@ -12,6 +12,7 @@ from pytest_d4r.devices.cpu.scheduler import StackFull
 from pytest_d4r.devices.protocol import DeviceInfo, LoadedModule, parameter_layout
 from pytest_d4r.errors import DeviceError
 from pytest_d4r.launch import Launch, Module, Outputs, needs
+from pytest_d4r.launch.provenance import recording_device
 from pytest_d4r.ptx.variables import unset_variable_notes
 from pytest_d4r.support import progress
 from pytest_d4r.support.counts import counted
@@ -67,7 +68,7 @@ class CpuDevice:
 
     def run(self, launch: Launch, *, surface_fill: int = 0, timeout: float = 0) -> Outputs:
         require_ieee_mode()
-        nearest = self._nearest or _was_recorded_to_nearest(launch)
+        nearest = self._nearest or recording_device(launch.provenance) == "cpu:nearest"
         program = self._program(launch.module, launch.kernel, nearest=nearest, races=self._races)
         _check(launch)
         _check_limits(launch, program)
@@ -104,7 +105,7 @@ class CpuDevice:
 def _notes_on_ptxas(launch: Launch, program: Program) -> list[str]:
     """What it may have made of the kernel, for the GPU that recorded the launch."""
     notes = []
-    if dict(launch.provenance).get("device") == "cuda":
+    if recording_device(launch.provenance) == "cuda":
         if program.may_be_fused:
             notes.append(_FUSION_NOTE)
         if program.may_be_cancelled:
@@ -169,8 +170,3 @@ class _Watch:
 
     def _done(self, blocks: int) -> str:
         return f"{blocks:,} of {counted(prod(self._launch.grid), 'block')} done"
-
-
-def _was_recorded_to_nearest(launch: Launch) -> bool:
-    provenance = dict(launch.provenance)
-    return provenance.get("device") == "cpu" and not provenance.get("driver")
