@@ -49,7 +49,7 @@ class CpuDevice:
     core. Otherwise a long launch takes `cores`, by default all that are free.
     """
 
-    info = DeviceInfo("cpu", "reference executor", driver=HOPPER_BITS)
+    info = DeviceInfo("cpu", "the CPU device", driver=HOPPER_BITS)
 
     def __init__(self, *, nearest: bool = False, races: bool = False, cores: int = 0) -> None:
         self._races = races
