@@ -172,12 +172,15 @@ class ParsedModule:
         name = tokens.name()
         parameters = self._parameters(tokens, line)
         blocks = {}
+        grid_counts_clusters = False
         while tokens.next not in ("{", ";") and tokens.next not in _TOP_LEVEL:
             word = tokens.take()
             if word == ".pragma":
                 tokens.skip_past(";")
-            elif word in (".maxntid", ".reqntid"):
+            elif word in (".maxntid", ".reqntid", ".reqnctapercluster"):
                 blocks[word] = _block_sides(tokens)
+            elif word == ".blocksareclusters":
+                grid_counts_clusters = True
         span = None
         if tokens.next == "{":
             span = self._skip_block(tokens)
@@ -194,6 +197,8 @@ class ParsedModule:
                 body_span=span,
                 largest_block=blocks.get(".maxntid", ()),
                 required_block=blocks.get(".reqntid", ()),
+                required_cluster=blocks.get(".reqnctapercluster", (1, 1, 1)),
+                grid_counts_clusters=grid_counts_clusters,
             )
 
     def _parameters(self, tokens: Tokens, line: int) -> tuple[Variable, ...]:

@@ -189,6 +189,8 @@ class Function:
     body_span: tuple[int, int] | None  # between the braces; None for a declaration
     largest_block: tuple[int, ...] = ()  # `.maxntid`, of which only the product counts
     required_block: tuple[int, ...] = ()  # `.reqntid`
+    required_cluster: tuple[int, ...] = (1, 1, 1)  # `.reqnctapercluster`, in blocks
+    grid_counts_clusters: bool = False  # `.blocksareclusters`
 
     def parameter_layout(self) -> list[tuple[int, int]]:
         """(offset, size) of each parameter in the packed argument buffer."""

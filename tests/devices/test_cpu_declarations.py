@@ -39,6 +39,7 @@ def run_with(head, **shape):
     [
         (".maxntid 8, 4", "block", (32, 1, 1), (33, 1, 1), "allows 32 threads"),
         (".reqntid 8, 4", "block", (8, 4, 1), (32, 1, 1), ".reqntid asks for (8, 4, 1)"),
+        (".reqnctapercluster 2, 2", "grid", (4, 2, 3), (4, 1, 2), "a multiple of (2, 2, 1)"),
         ("", "block", (1, 1, 64), (1, 1, 65), "the z of a block is at most 64"),
         ("", "grid", (1, 65_535, 1), (1, 65_536, 1), "a grid is at most"),
         ("", "shared_bytes", 232_448, 232_449, "a block has at most 232,448"),
@@ -48,3 +49,14 @@ def test_a_launch_that_a_gpu_refuses_is_refused(head, field, allowed, refused, w
     run_with(head, **{field: allowed})
     with pytest.raises(DeviceError, match=f"no GPU launches k with .*{re.escape(words)}"):
         run_with(head, **{field: refused})
+
+
+def test_a_grid_of_clusters_is_not_taken_for_one_of_blocks():
+    with pytest.raises(DeviceError, match=r"does not run k: it has \.blocksareclusters"):
+        run_with(".reqntid 32 .reqnctapercluster 2 .blocksareclusters", grid=(2, 1, 1))
+
+
+def test_a_register_with_a_leading_zero_is_not_taken_for_another():
+    """ptxas reads it as r1."""
+    with pytest.raises(DeviceError, match="r01 is not a declared register"):
+        run_words("mov.b32 r01, 7; mov.b32 r8, r1;")

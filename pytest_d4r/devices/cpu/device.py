@@ -127,6 +127,8 @@ def _check(launch: Launch) -> None:
 def _check_limits(launch: Launch, program: Program) -> None:
     """A launch that a GPU refuses must not pass here."""
     entry = program.entry
+    if entry.grid_counts_clusters:
+        raise DeviceError(f"the cpu device does not run {launch.kernel}: it has .blocksareclusters")
     shared = program.layout.sizes["shared"] + launch.shared_bytes
     if launch.block[2] > _DEEPEST_BLOCK:
         problem = f"blocks of {launch.block}: the z of a block is at most {_DEEPEST_BLOCK}"
@@ -142,9 +144,18 @@ def _check_limits(launch: Launch, program: Program) -> None:
         )
     elif entry.required_block and tuple(launch.block) != entry.required_block:
         problem = f"blocks of {launch.block}: its .reqntid asks for {entry.required_block}"
+    elif not _is_made_of(launch.grid, entry.required_cluster):
+        problem = (
+            f"a grid of {launch.grid}: its .reqnctapercluster (__cluster_dims__) "
+            f"asks for a multiple of {entry.required_cluster}"
+        )
     else:
         return
     raise DeviceError(f"no GPU launches {launch.kernel} with {problem}")
+
+
+def _is_made_of(grid: tuple[int, ...], cluster: tuple[int, ...]) -> bool:
+    return all(part > 0 and side % part == 0 for side, part in zip(grid, cluster, strict=True))
 
 
 class _Watch:
