@@ -9,7 +9,7 @@ from pytest_d4r.devices.cpu.device import CpuDevice
 from pytest_d4r.errors import DeviceError
 from pytest_d4r.launch import Allocation, Blob, Module, Pointer
 from pytest_d4r.launch.builder import LaunchBuilder, address_of
-from tests.devices.kernels import launch_of
+from tests.devices.kernels import launch_of, run_words
 from tests.samples import HEAD
 
 MODULE = Module(
@@ -98,3 +98,21 @@ def test_a_pointer_that_the_launch_sets_no_longer_leads_to_its_initial_target():
     launch = launch_of("ld.global.u64 w0, [p];", bytes(4), preamble=POINTERS)
     pointer = Allocation(1, 0, Blob.of(bytes(8)), symbol="p")
     assert CpuDevice().run(replace(launch, allocations=(*launch.allocations, pointer))).notes == ()
+
+
+@pytest.mark.parametrize(
+    ("read", "place"),
+    [
+        ("ld.const.u32 r8, [a+8];", "byte 8 of the constant variable a, which has 8"),
+        ("ld.const.v4.u32 {r5, r6, r7, r8}, [a];", "byte 0 of the constant variable a"),
+        ("ld.const.u32 r8, [b+-4];", "byte -4 of the constant variable b, which has 16"),
+        ("ld.const.u32 r8, [b+16];", "byte 16 of the constant variable b"),
+        ("cvta.const.u64 w0, a; ld.u32 r8, [w0+16];", "byte 16 of the constant variable a"),
+    ],
+)
+def test_a_read_does_not_run_from_one_constant_variable_into_another(read, place):
+    preamble = ".const .align 16 .u32 a[2] = {1, 2}; .const .u32 b[4] = {3, 4, 5, 6};"
+    both = "ld.const.u32 r3, [a+4]; ld.const.u32 r4, [b+12]; add.u32 r8, r3, r4;"
+    assert run_words(both, block=1, preamble=preamble).tolist() == [8]
+    with pytest.raises(DeviceError, match=f"is out of bounds: that is {place}"):
+        run_words(f"{both} {read}", preamble=preamble)

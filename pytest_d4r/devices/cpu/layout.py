@@ -21,6 +21,9 @@ REGION_BITS = 40
 WINDOWS = {"shared": 1, "local": 2, "const": 3, "param": 4}
 _CODE = 5
 FIRST_VARIABLE = 16
+# Between constant variables. It is as large as a GPU's whole bank, where ptxas chooses their order,
+# so that a read which would reach a neighbour there is out of bounds here.
+_CONSTANT_GAP = 64 << 10
 _SALT = 0x1D4A7C3000  # so that no round number that a kernel computes is taken for an address
 
 
@@ -72,7 +75,9 @@ class Layout:
                 self.offsets[variable] = region_base(FIRST_VARIABLE + len(self.globals))
                 self.globals.append(variable)
             elif variable.space in self.sizes:
-                self.offsets[variable] = align_up(self.sizes[variable.space], variable.align)
+                end = self.sizes[variable.space]
+                gap = _CONSTANT_GAP if variable.space == "const" and end else 0
+                self.offsets[variable] = align_up(end + gap, variable.align)
                 self.sizes[variable.space] = self.offsets[variable] + variable.size
             else:
                 raise Unsupported(f"{variable.name} has no address")

@@ -12,7 +12,7 @@ from pytest_d4r.devices.cpu.footprint import Footprint
 from pytest_d4r.devices.cpu.lanes import LaneFault, LaneSet
 from pytest_d4r.devices.cpu.layout import FIRST_VARIABLE, REGION_BITS, WINDOWS, Layout, region_base
 from pytest_d4r.devices.cpu.races import RaceCheck
-from pytest_d4r.devices.cpu.regions import Access, MemoryRegion
+from pytest_d4r.devices.cpu.regions import Access, MemoryRegion, Part
 from pytest_d4r.launch import Allocation, Array, Launch
 from pytest_d4r.launch.relocation import Relocation
 from pytest_d4r.support.counts import counted
@@ -249,7 +249,7 @@ class Memory:
             raise LaneFault(
                 int(lanes.ids[positions][first]),
                 f"a {verb} of {counted(size, 'byte')} at {address:#x} is {problem}: "
-                f"that is byte {signed:,} of {region.name}, which has {region.size:,}",
+                f"that is {region.describe(signed)}",
             )
         indices = (offsets >> (size.bit_length() - 1)).astype(np.int64)
         if len(region.rows) > 1:
@@ -266,6 +266,12 @@ def shared_size(launch: Launch, layout: Layout) -> int:
 
 def _variable_regions(layout: Layout) -> dict[int, MemoryRegion]:
     constants = MemoryRegion("constant memory", layout.sizes["const"], writable=False)
+    parts = [
+        Part(f"the constant variable {variable.name}", offset, variable.size)
+        for variable, offset in layout.offsets.items()
+        if variable.space == "const"
+    ]
+    constants.divide(parts)
     regions = {WINDOWS["const"]: constants}
     for number, variable in enumerate(layout.globals, FIRST_VARIABLE):
         regions[number] = MemoryRegion(f"the variable {variable.name}", variable.size)
@@ -287,7 +293,7 @@ def _flaw(region: MemoryRegion, offsets: Array, size: int, verb: str) -> tuple[A
     if region.in_use is not None:
         is_given = region.in_use[offsets] & region.in_use[offsets + (size - 1)]
         if not is_given.all():
-            return ~is_given, "not from malloc, or was freed"
+            return ~is_given, "out of bounds" if region.parts else "not from malloc, or was freed"
     if verb != "load" and not region.writable:
         return np.ones(1, bool), "read-only"
     return None

@@ -10,6 +10,17 @@ from pytest_d4r.ptx.syntax import align_up
 _WIDEST = 32  # bytes in one access
 
 
+class Part(NamedTuple):
+    """A named stretch of a region."""
+
+    name: str
+    start: int
+    size: int
+
+    def distance(self, offset: int) -> int:
+        return max(self.start - offset, offset - (self.start + self.size - 1), 0)
+
+
 class MemoryRegion:
     """`size` bytes, once or for each of several owners (blocks or lanes)."""
 
@@ -32,7 +43,21 @@ class MemoryRegion:
         self.stride = align_up(max(size, 1), _WIDEST)
         self.rows = np.zeros((owners, self.stride), np.uint8)
         self.data = self.rows.reshape(-1)
-        self.in_use: Array | None = None  # for the heap: whether `malloc` has given out each byte
+        # Whether `malloc` has given out each byte of the heap, or whether it lies in a part.
+        self.in_use: Array | None = None
+        self.parts: list[Part] = []
+
+    def divide(self, parts: list[Part]) -> None:
+        """What lies between them is out of bounds."""
+        self.parts = parts
+        self.in_use = np.zeros(self.size, bool)
+        for part in parts:
+            self.in_use[part.start : part.start + part.size] = True
+
+    def describe(self, offset: int) -> str:
+        parts = self.parts or [Part(self.name, 0, self.size)]
+        nearest = min(parts, key=lambda part: part.distance(offset))
+        return f"byte {offset - nearest.start:,} of {nearest.name}, which has {nearest.size:,}"
 
     def holding(self, content: Array, at: int = 0) -> "MemoryRegion":
         self.data[at : at + content.size] = content
