@@ -11,6 +11,7 @@ import sysconfig
 from pathlib import Path
 
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
 from setuptools.command.build_py import build_py
 
 
@@ -23,6 +24,13 @@ class BuildWithCaptures(build_py):
             folder = Path(self.build_lib, "pytest_d4r", "shipped", pack.parent.name)
             self.mkpath(str(folder))
             self.copy_file(str(pack), str(folder))
+
+
+class BuildWithFixedNames(build_ext):
+    """The libraries are loaded by path, and Python 3.15 would add the platform to their names."""
+
+    def get_ext_filename(self, fullname):
+        return os.path.join(*fullname.split(".")) + ".abi3.so"
 
 
 building = runpy.run_path("pytest_d4r/intercept/building.py")
@@ -56,7 +64,7 @@ libraries = [hook, loops("plain")]
 if sysconfig.get_platform().endswith("x86_64"):
     libraries.append(loops("avx2"))
 
-commands = {"build_py": BuildWithCaptures}
+commands = {"build_py": BuildWithCaptures, "build_ext": BuildWithFixedNames}
 # A wheel for Windows can be built on Linux too.
 if sys.platform == "linux" and not os.environ.get("D4R_PURE_WHEEL"):
     setup(
