@@ -9,7 +9,6 @@ import sys
 from collections import defaultdict
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
-from importlib.util import module_from_spec
 from pathlib import Path
 from types import CodeType, ModuleType
 
@@ -25,14 +24,12 @@ def load_module(path: Path, recipe: str) -> ModuleType:
     if path not in _loaded[recipe]:
         if _NeighbourFinder not in sys.meta_path:
             sys.meta_path.insert(0, _NeighbourFinder)
-        name = f"{_PREFIX}{next(_numbers)}"
-        loader = _TextLoader(name, str(path))
-        spec = ModuleSpec(name, loader, origin=str(path))
-        spec.has_location = True  # which gives the module its `__file__`
-        spec.submodule_search_locations = [str(path.parent)]
-        module = module_from_spec(spec)
-        sys.modules[name] = module
-        loader.exec_module(module)
+        module = ModuleType(f"{_PREFIX}{next(_numbers)}")
+        module.__file__ = str(path)
+        module.__path__ = [str(path.parent)]
+        module.__package__ = module.__name__
+        sys.modules[module.__name__] = module
+        exec(compile(read_text(path), path, "exec"), vars(module))
         _loaded[recipe][path] = module
     return _loaded[recipe][path]
 
