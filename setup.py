@@ -41,7 +41,6 @@ hook = Extension(
     extra_compile_args=building["compile_flags"](),
     libraries=building["LIBRARIES"],
     optional=True,  # without a compiler the install goes on, and `d4r capture` says what to do
-    py_limited_api=True,  # it is no Python module, so it suits every version
 )
 
 LOOPS = Path("pytest_d4r/devices/cpu/compiled")
@@ -56,7 +55,6 @@ def loops(name):
         extra_compile_args=loops_building["compile_flags"](name),
         extra_link_args=loops_building["EXACT_FLAGS"],
         optional=True,  # without it, NumPy gives the same bits
-        py_limited_api=True,
     )
 
 
@@ -70,6 +68,7 @@ if sys.platform == "linux" and not os.environ.get("D4R_PURE_WHEEL"):
     setup(
         cmdclass=commands,
         ext_modules=libraries,
+        # The libraries are no Python modules, so one wheel suits every version.
         options={"bdist_wheel": {"py_limited_api": "cp311"}},
     )
 else:
