@@ -1,7 +1,7 @@
 """What release 0.1.0 documented still works, and what it stored still opens.
 
-That release wrote the captures, envelopes, known failures and report in `stored/`, from the recipe
-beside them. They must never be made again.
+That release wrote the captures, envelopes, known failures and report in `stored/0.1.0`, from the
+recipe beside them. They must never be made again.
 """
 
 import json
@@ -26,7 +26,7 @@ RELEASED_OPTIONS = """
 
 @pytest.fixture(autouse=True)
 def stored(tmp_path):
-    shutil.copytree(HERE / "stored", tmp_path, dirs_exist_ok=True)
+    shutil.copytree(HERE / "stored" / "0.1.0", tmp_path, dirs_exist_ok=True)
 
 
 def test_every_option_is_still_there():
