@@ -11,8 +11,8 @@ import numpy as np
 
 from pytest_d4r.kernels import KernelFactory
 from pytest_d4r.kernels.running import CallRunner, Journals
-from pytest_d4r.replay.session import open_session
-from pytest_d4r.settings import Settings
+from pytest_d4r.run.options import Options
+from pytest_d4r.run.session import open_session
 
 SOURCE = """
 __constant__ float bias;
@@ -31,7 +31,7 @@ def milliseconds(work):
 
 
 def main(device_name):
-    with open_session(Settings(device=device_name, compiler="nvrtc")) as session:
+    with open_session(Options(device=device_name, compiler="nvrtc")) as session:
         device = session.candidate()
         kernel = KernelFactory(CallRunner(session, device, Journals()))
         scale = kernel(SOURCE, "scale<float, 4>", symbols={"bias": np.float32(1)})

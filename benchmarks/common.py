@@ -11,10 +11,10 @@ from pathlib import Path
 
 import psutil
 
-from pytest_d4r.recipes.chain import Chain, contents_of
-from pytest_d4r.replay.cases import Inputs
-from pytest_d4r.replay.recipe_cases import RecipeLaunches
-from pytest_d4r.settings import Settings
+from pytest_d4r.run.cases import Inputs
+from pytest_d4r.run.options import Options
+from pytest_d4r.run.recipe_cases import RecipeLaunches
+from pytest_d4r.sources.recipe.chain import Chain, contents_of
 
 ROOT = Path(__file__).parents[1]
 
@@ -38,7 +38,7 @@ def denoiser_launches(folder, device, width, height):
     suite = shutil.copytree(ROOT / "suites" / "denoiser", folder / f"denoiser-{width}")
     path = suite / "denoiser.toml"
     path.write_text(path.read_text().replace("W = 64\nH = 48", f"W = {width}\nH = {height}"))
-    recipe = RecipeLaunches(path, Inputs(Settings()))
+    recipe = RecipeLaunches(path, Inputs(Options()))
     (variant,) = recipe.variants
     module = recipe.built(variant, device.info).module
     chain = Chain(variant, module, lambda _, launch: contents_of(launch, device.run(launch)))

@@ -12,7 +12,7 @@ import numpy as np
 from benchmarks.common import best_of, denoiser_launches, report, seconds
 from pytest_d4r.devices.cpu import compiled
 from pytest_d4r.devices.cpu.device import CpuDevice
-from pytest_d4r.launch import Allocation, Blob, Launch, Module, Pointer
+from pytest_d4r.model import Allocation, Blob, Launch, Module, Pointer
 
 _HEAD = """.version 8.4\n.target sm_89\n.address_size 64
 .visible .entry k(.param .u64 data) {

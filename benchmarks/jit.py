@@ -9,14 +9,14 @@ from pytest_d4r.build.jit import Jit
 from pytest_d4r.build.nvrtc import Nvrtc
 from pytest_d4r.build.tools import Runner
 from pytest_d4r.devices.cpu.device import CpuDevice
-from pytest_d4r.settings import Settings
+from pytest_d4r.run.options import Options
 
 
 def cache_hit(folder):
     source = Source(ROOT / "suites" / "denoiser" / "denoiser.cu")
 
     def build(cache):
-        Jit(Settings(compiler="nvcc", cache_dir=folder / cache)).build(source, (), CpuDevice.info)
+        Jit(Options(compiler="nvcc", cache_dir=folder / cache)).build(source, (), CpuDevice.info)
 
     cold = min(seconds(lambda cache=cache: build(cache)) for cache in "abc")
     hit = best_of(5, lambda: build("a"))

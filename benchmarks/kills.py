@@ -17,7 +17,7 @@ from contextlib import closing
 from pathlib import Path
 
 from benchmarks.common import report
-from pytest_d4r.replay.envelopes import read_envelope
+from pytest_d4r.judge.envelopes import read_envelope
 from pytest_d4r.support.digests import digest
 from tests import doubles, samples
 from tests.helpers import PYTEST, processes_in

@@ -19,18 +19,18 @@ from pathlib import Path
 import numpy as np
 
 from pytest_d4r.bisect.instruction import InstructionSearch, bisect_instruction
-from pytest_d4r.compare.movement import movements
 from pytest_d4r.errors import D4rError
-from pytest_d4r.launch import Module
+from pytest_d4r.judge.evidence import Baseline, Evidence
+from pytest_d4r.judge.movement import movements
+from pytest_d4r.judge.outcome import outcome
+from pytest_d4r.judge.rules import Bless, Rules
+from pytest_d4r.judge.words import Outcome
+from pytest_d4r.model import Module
 from pytest_d4r.ptx.parser import parse
-from pytest_d4r.replay.replay import replay
-from pytest_d4r.replay.session import open_session
-from pytest_d4r.settings import Settings
+from pytest_d4r.run.options import Options
+from pytest_d4r.run.replay import replay
+from pytest_d4r.run.session import open_session
 from pytest_d4r.support import progress
-from pytest_d4r.verdict.evidence import Baseline, Evidence
-from pytest_d4r.verdict.outcome import outcome
-from pytest_d4r.verdict.rules import Bless, Rules
-from pytest_d4r.verdict.words import Outcome
 from tests.compare import oracle
 from tests.compare.scenes import PACKED_WIDTHS, stored_envelope, stored_failure
 
@@ -226,7 +226,7 @@ def bisected(settings, fault, folder):
 
 
 def measure(compiler, capture, patterns, count, folder):
-    settings = Settings(capture=(CAPTURES / capture,), device=compiler.device)
+    settings = Options(capture=(CAPTURES / capture,), device=compiler.device)
     tally = Counter()
     with open_session(settings) as session:
         device = session.candidate()

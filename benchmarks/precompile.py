@@ -10,7 +10,7 @@ from pathlib import Path
 
 from benchmarks.common import report, seconds
 from pytest_d4r.devices.driver.device import DriverDevice
-from pytest_d4r.launch import Module
+from pytest_d4r.model import Module
 from pytest_d4r.support.threads import usable_cores
 from pytest_d4r.zluda.database import Cache
 from pytest_d4r.zluda.discovery import Zluda

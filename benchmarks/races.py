@@ -20,7 +20,7 @@ from benchmarks.common import denoiser_launches, report
 from pytest_d4r.build.nvcc import find_nvcc
 from pytest_d4r.devices.cpu.device import CpuDevice
 from pytest_d4r.errors import RaceError
-from pytest_d4r.launch import Allocation, Blob, Launch, Module, Pointer
+from pytest_d4r.model import Allocation, Blob, Launch, Module, Pointer
 
 SOURCE = Path(__file__).with_name("races.cu")
 # Threads in either half of each block, pair of warps, warp and pair of lanes: a mask and its bits.

@@ -8,7 +8,7 @@ import tracemalloc
 from pathlib import Path
 
 from benchmarks.common import report, run_pytest, seconds
-from pytest_d4r.capture.folder import Capture
+from pytest_d4r.sources.capture.folder import Capture
 from tests import samples
 
 # Counts the opening of data files, from inside the run.

@@ -15,9 +15,9 @@ from pytest_d4r.devices.driver.device import DriverDevice
 from pytest_d4r.devices.driver.features import MissingFeature
 from pytest_d4r.devices.protocol import Device
 from pytest_d4r.errors import D4rError
-from pytest_d4r.settings import Settings
-from pytest_d4r.sides.choice import DeviceChoice
-from pytest_d4r.sides.kinds import DeviceOptions, open_device
+from pytest_d4r.run.choice import DeviceChoice
+from pytest_d4r.run.kinds import DeviceOptions, open_device
+from pytest_d4r.run.options import Options
 from pytest_d4r.support.files import cache_root
 from pytest_d4r.support.owned import mark_cache
 from pytest_d4r.zluda import discovery
@@ -40,7 +40,7 @@ class Check:
     fix: str = ""
 
 
-def examine(settings: Settings) -> Iterator[Check]:
+def examine(settings: Options) -> Iterator[Check]:
     yield from _gpus(settings, "cpu")
     yield from _gpus(
         settings, "cuda", if_missing="Install NVIDIA's driver, if there is such a GPU."
@@ -51,13 +51,13 @@ def examine(settings: Settings) -> Iterator[Check]:
     yield _llvm()
 
 
-def _open(settings: Settings, device: str, zluda: str) -> Device:
+def _open(settings: Options, device: str, zluda: str) -> Device:
     switches = switch_sets(settings.switches, settings.root)[0]
     options = DeviceOptions(rocm=settings.rocm, cache_dir=settings.cache_dir, wrapper=settings.wrap)
     return open_device(DeviceChoice.parse(device, zluda), switches, options).backend
 
 
-def _zluda_builds(settings: Settings) -> Iterator[Check]:
+def _zluda_builds(settings: Options) -> Iterator[Check]:
     places = [settings.zluda] if settings.zluda else _known_places()
     libraries = []
     for place in places:
@@ -95,7 +95,7 @@ def _known_places() -> list[str]:
     return list(dict.fromkeys([*filter(None, named), *map(str, folders)]))
 
 
-def _gpus(settings: Settings, kind: str, zluda: str = "", if_missing: str = "") -> Iterator[Check]:
+def _gpus(settings: Options, kind: str, zluda: str = "", if_missing: str = "") -> Iterator[Check]:
     """With `if_missing`, it is no fault that the first one does not open."""
     ordinal = 0
     count = 1  # until an open device says how many there are

@@ -4,8 +4,8 @@ from contextlib import closing
 
 import pytest
 
-from pytest_d4r.sides.choice import DeviceChoice
-from pytest_d4r.sides.kinds import open_device
+from pytest_d4r.run.choice import DeviceChoice
+from pytest_d4r.run.kinds import open_device
 from pytest_d4r.support import progress
 from tests import doubles, forked, samples
 from tests.helpers import tool

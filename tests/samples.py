@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pytest_d4r.capture.store import PACK_NAME, PackStore
+from pytest_d4r.sources.capture.store import PACK_NAME, PackStore
 from tests.helpers import DENOISER
 
 HEAD = ".version 8.4\n.target sm_89\n.address_size 64\n"

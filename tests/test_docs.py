@@ -15,7 +15,7 @@ import pytest
 from pytest_d4r.cli import parse
 from pytest_d4r.cli.commands import COMMANDS
 from pytest_d4r.plugin import fixtures
-from pytest_d4r.settings import OPTIONS
+from pytest_d4r.run.options import OPTIONS
 from tests import doubles, samples
 from tests.examples import BLOCK, follow
 from tests.helpers import DENOISER, ROOT, d4r, run, run_forked, tool

@@ -9,17 +9,17 @@ import lz4.block
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from pytest_d4r.binaries.modules import parse_binary
-from pytest_d4r.capture.facts import parse_facts
-from pytest_d4r.capture.log import scan
-from pytest_d4r.capture.manifest import parse_manifest
 from pytest_d4r.devices.cpu.device import CpuDevice
 from pytest_d4r.devices.cpu.program import unsupported
 from pytest_d4r.errors import D4rError
+from pytest_d4r.ptx.binaries.modules import parse_binary
 from pytest_d4r.ptx.parser import ParsedModule
-from pytest_d4r.replay.cases import Inputs
-from pytest_d4r.replay.recipe_cases import RecipeLaunches
-from pytest_d4r.settings import Settings
+from pytest_d4r.run.cases import Inputs
+from pytest_d4r.run.options import Options
+from pytest_d4r.run.recipe_cases import RecipeLaunches
+from pytest_d4r.sources.capture.facts import parse_facts
+from pytest_d4r.sources.capture.log import scan
+from pytest_d4r.sources.capture.manifest import parse_manifest
 from pytest_d4r.support.tables import Table
 from suites.conformance import forms
 from tests import samples
@@ -177,7 +177,7 @@ def test_recipes(text):
     Path("recipe.toml").write_text(text)
     with suppress(D4rError):
         assert (
-            RecipeLaunches(Path("recipe.toml").absolute(), Inputs(Settings()))
+            RecipeLaunches(Path("recipe.toml").absolute(), Inputs(Options()))
             .cases[0]
             .load(CpuDevice())
             .kernel

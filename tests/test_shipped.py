@@ -6,7 +6,7 @@ import tomllib
 import numpy as np
 import pytest
 
-from pytest_d4r.capture.folder import Capture
+from pytest_d4r.sources.capture.folder import Capture
 from suites.conformance import forms
 from suites.denoiser import scene
 from tests import doubles, samples

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pytest_d4r.devices.driver.device import DriverDevice, DriverSetup
-from pytest_d4r.launch import Allocation, Blob, Launch, Module, Pointer
+from pytest_d4r.model import Allocation, Blob, Launch, Module, Pointer
 
 BLOCK = 1 << 16  # inputs under one digest
 _GOLDEN = 0x9E3779B97F4A7C15

@@ -14,7 +14,7 @@ from pytest_d4r.bisect.sources import Sources
 from pytest_d4r.bisect.subjects import Failure, Subject, subject_of
 from pytest_d4r.bisect.worktree import Builder, worktree
 from pytest_d4r.errors import BuildError, UsageError
-from pytest_d4r.replay.session import Session
+from pytest_d4r.run.session import Session
 from pytest_d4r.support import progress
 from pytest_d4r.support.files import cache_root, leaves_folder
 from pytest_d4r.support.sources import is_source

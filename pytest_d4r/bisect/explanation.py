@@ -8,7 +8,7 @@ import numpy as np
 from pytest_d4r.bisect.suspects import Clue, Suspect, values_of
 from pytest_d4r.bisect.tracing import TracedSide
 from pytest_d4r.devices.cpu.lanes import coordinates
-from pytest_d4r.launch import ELEMENTS, Array
+from pytest_d4r.model import ELEMENTS, Array
 from pytest_d4r.ptx.effects import types_in
 from pytest_d4r.ptx.parser import parse
 from pytest_d4r.ptx.probes import Register, Site

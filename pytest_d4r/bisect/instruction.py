@@ -14,15 +14,15 @@ from pytest_d4r.bisect.sources import cases_with
 from pytest_d4r.bisect.suspects import Clue, Suspect, TraceReader
 from pytest_d4r.bisect.tracing import TracedSide, Tracer, handle_offsets
 from pytest_d4r.errors import D4rError, DeviceError, MarkedError, RaceError, UnprovenError
-from pytest_d4r.launch import FIRST_INDIRECT, Launch, Outputs
+from pytest_d4r.model import FIRST_INDIRECT, Launch, Outputs
 from pytest_d4r.ptx.parser import parse
 from pytest_d4r.ptx.probes import Probe, find_probes
-from pytest_d4r.replay.cases import Case
-from pytest_d4r.replay.edits import Edit, with_module
-from pytest_d4r.replay.rerun import rerun_command
-from pytest_d4r.replay.session import Session
-from pytest_d4r.settings import Settings
-from pytest_d4r.sides.kinds import takes_switches
+from pytest_d4r.run.cases import Case
+from pytest_d4r.run.edits import Edit, with_module
+from pytest_d4r.run.kinds import takes_switches
+from pytest_d4r.run.options import Options
+from pytest_d4r.run.rerun import rerun_command
+from pytest_d4r.run.session import Session
 from pytest_d4r.support import progress
 from pytest_d4r.support.commands import command_line
 from pytest_d4r.support.counts import counted
@@ -217,7 +217,7 @@ class _Scan:
         return Tracer(self.sides, share)
 
 
-def _answer(scan: _Scan, case: Case, settings: Settings, output: Path) -> Answer:
+def _answer(scan: _Scan, case: Case, settings: Options, output: Path) -> Answer:
     good, bad = scan.sides
     suspect = scan.strongest_suspect()
     command = _replay_command(case, bad, settings)
@@ -250,15 +250,15 @@ def _answer(scan: _Scan, case: Case, settings: Settings, output: Path) -> Answer
     return Answer(is_found=True, lines=lines, reproduce=command, facts=facts)
 
 
-def _replay_command(case: Case, bad: TracedSide, settings: Settings) -> str:
+def _replay_command(case: Case, bad: TracedSide, settings: Options) -> str:
     if is_source(bad.name):
         settings = replace(settings, ptx=Path(bad.name))
         case = replace(case, edited=lambda _: bad.launch.module)
     return rerun_command(case, bad.device, settings)
 
 
-def _recipe_command(recipe: Path, bad: TracedSide, settings: Settings) -> str:
+def _recipe_command(recipe: Path, bad: TracedSide, settings: Options) -> str:
     """Of the options, only those that say how to open the device apply to the recipe."""
-    opening = Settings(rocm=settings.rocm, cache_dir=settings.cache_dir, wrap=settings.wrap)
+    opening = Options(rocm=settings.rocm, cache_dir=settings.cache_dir, wrap=settings.wrap)
     words = [f"--d4r-recipe={recipe}", *bad.device.arguments(), *opening.arguments()]
     return command_line(["pytest", *words])

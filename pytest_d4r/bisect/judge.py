@@ -9,17 +9,17 @@ from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 
-from pytest_d4r.compare.movement import Movement
 from pytest_d4r.errors import UsageError
-from pytest_d4r.replay.cases import Case
-from pytest_d4r.replay.examination import Examination
-from pytest_d4r.replay.session import Session
-from pytest_d4r.sides.device import OpenDevice
+from pytest_d4r.judge.evidence import Fault, Origin
+from pytest_d4r.judge.movement import Movement
+from pytest_d4r.judge.outcome import outcome
+from pytest_d4r.judge.words import Outcome
+from pytest_d4r.run.cases import Case
+from pytest_d4r.run.device import Side
+from pytest_d4r.run.examination import Examination
+from pytest_d4r.run.session import Session
 from pytest_d4r.support import progress
 from pytest_d4r.support.counts import counted
-from pytest_d4r.verdict.evidence import Fault, Origin
-from pytest_d4r.verdict.outcome import outcome
-from pytest_d4r.verdict.words import Outcome
 
 # Bytes with no type have no size of error. They rank above rounding and below a gross fault.
 _UNTYPED_SIZE = 0.01
@@ -83,7 +83,7 @@ class Symptom:
         return self.movement.key == worst.movement.key and is_as_large and self.bits == worst.bits
 
 
-def _has_one_module(case: Case, device: OpenDevice) -> bool:
+def _has_one_module(case: Case, device: Side) -> bool:
     theirs = case.baseline_edited
     return not theirs or theirs(device.info).digest == case.module(device).digest
 
@@ -92,8 +92,8 @@ class Judge:
     def __init__(
         self,
         session: Session,
-        good: OpenDevice,
-        bad: OpenDevice,
+        good: Side,
+        bad: Side,
         cases: Sequence[Case] | None = None,
     ) -> None:
         self._session = session
@@ -121,9 +121,7 @@ class Judge:
         progress.show(f"{failing} of {counted(len(cases), 'launch')} failed on the bad side")
         progress.show(f"following {self.worst.case.id}: {self.worst.reason}")
 
-    def shown_by(
-        self, candidate: OpenDevice, cases: Mapping[str, Case] | None = None
-    ) -> Symptom | None:
+    def shown_by(self, candidate: Side, cases: Mapping[str, Case] | None = None) -> Symptom | None:
         """The failure as the candidate shows it, if it does. The candidate is closed.
 
         `cases` are by id, for a candidate that has modules of its own.
@@ -141,7 +139,7 @@ class Judge:
                     return None
         return alike[0]
 
-    def _all_symptoms(self, cases: Sequence[Case], bad: OpenDevice) -> list[Symptom]:
+    def _all_symptoms(self, cases: Sequence[Case], bad: Side) -> list[Symptom]:
         found = []
         for case in cases:
             try:
@@ -150,7 +148,7 @@ class Judge:
                 progress.show(f"{case.id} is left out, as it fails on the good side: {error.cause}")
         return found
 
-    def _symptoms(self, case: Case, candidate: OpenDevice) -> list[Symptom]:
+    def _symptoms(self, case: Case, candidate: Side) -> list[Symptom]:
         if candidate.runs_as(self._good, case.kernel) and _has_one_module(case, candidate):
             return []
         evidence = Examination(self._session, case, candidate, self._good).evidence

@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pytest_d4r.bisect.answer import Answer
-from pytest_d4r.compare.outputs import Comparison, array_digest
 from pytest_d4r.errors import D4rError, UsageError
-from pytest_d4r.launch import Array, Blob, ImageShape, Launch, Outputs
-from pytest_d4r.replay.cases import Case
-from pytest_d4r.replay.replay import replay
-from pytest_d4r.replay.rerun import rerun_command
-from pytest_d4r.replay.results import output_results
-from pytest_d4r.replay.session import Session
-from pytest_d4r.sides.device import OpenDevice
+from pytest_d4r.judge.outputs import Comparison, array_digest
+from pytest_d4r.model import Array, Blob, ImageShape, Launch, Outputs
+from pytest_d4r.run.cases import Case
+from pytest_d4r.run.device import Side
+from pytest_d4r.run.replay import replay
+from pytest_d4r.run.rerun import rerun_command
+from pytest_d4r.run.results import output_results
+from pytest_d4r.run.session import Session
 from pytest_d4r.support.counts import agreeing
 
 _CELL = 16  # bytes that are carried together
@@ -172,7 +172,7 @@ def _require_one_order(cases: Sequence[Case]) -> None:
         )
 
 
-def _measure(case: Case, device: OpenDevice, carrier: _Carrier) -> _Measured:
+def _measure(case: Case, device: Side, carrier: _Carrier) -> _Measured:
     try:
         launch = case.load(device)
         alone = replay(launch, device)

@@ -7,9 +7,9 @@ from typing import Any
 import tomli_w
 
 from pytest_d4r.bisect.suspects import WARP_LANES, Clue, Suspect, is_across_a_warp
-from pytest_d4r.launch import Launch, Texture
-from pytest_d4r.launch.model import ADDRESS_MODES, FILTERS, NORMALIZED_COORDINATES, READ_AS_INTEGER
-from pytest_d4r.launch.texels import CUBE_FACES
+from pytest_d4r.model import Launch, Texture
+from pytest_d4r.model.launch import ADDRESS_MODES, FILTERS, NORMALIZED_COORDINATES, READ_AS_INTEGER
+from pytest_d4r.model.texels import CUBE_FACES
 from pytest_d4r.ptx.effects import register_type, split_operands
 from pytest_d4r.ptx.instrument import stores
 from pytest_d4r.ptx.parser import ParsedModule

@@ -6,7 +6,7 @@ import numpy as np
 
 from pytest_d4r.devices.cpu.instructions.warps import shuffle_mode, source_lane
 from pytest_d4r.devices.cpu.lanes import WARP
-from pytest_d4r.launch import Array
+from pytest_d4r.model import Array
 from pytest_d4r.ptx.syntax import Instruction, Number, spell
 
 

@@ -9,13 +9,13 @@ from pytest_d4r.bisect.series import complete_checkout
 from pytest_d4r.bisect.subjects import Failure
 from pytest_d4r.bisect.worktree import worktree
 from pytest_d4r.errors import BuildError, InputError, UsageError
-from pytest_d4r.launch import Module
-from pytest_d4r.replay.cases import Case, Inputs
-from pytest_d4r.replay.edits import Edit
-from pytest_d4r.replay.plan import Plan
-from pytest_d4r.replay.rerun import rerun_command
-from pytest_d4r.replay.selection import select
-from pytest_d4r.replay.session import Session
+from pytest_d4r.model import Module
+from pytest_d4r.run.cases import Case, Inputs
+from pytest_d4r.run.edits import Edit
+from pytest_d4r.run.plan import Plan
+from pytest_d4r.run.rerun import rerun_command
+from pytest_d4r.run.selection import select
+from pytest_d4r.run.session import Session
 from pytest_d4r.support.files import cache_root, staged_folder, write_atomic
 from pytest_d4r.support.owned import mark_cache
 

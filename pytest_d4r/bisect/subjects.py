@@ -6,19 +6,19 @@ from pathlib import Path
 from typing import Protocol
 
 from pytest_d4r.bisect.judge import CannotTell, Judge, nothing_to_bisect
-from pytest_d4r.offline import results
-from pytest_d4r.offline.bench import Bench
-from pytest_d4r.offline.compilers import compiler_in, find_compiler
-from pytest_d4r.offline.units import Unit, find_units
-from pytest_d4r.replay.known_failures import KnownFailures
-from pytest_d4r.replay.rerun import rerun_command
-from pytest_d4r.replay.session import Session
-from pytest_d4r.sides.device import OpenDevice
+from pytest_d4r.devices.compiler.compilers import compiler_in, find_compiler
+from pytest_d4r.judge.evidence import Evidence
+from pytest_d4r.judge.known_failures import KnownFailures
+from pytest_d4r.judge.outcome import outcome
+from pytest_d4r.judge.words import Direction
+from pytest_d4r.run import compile_results as results
+from pytest_d4r.run.bench import Bench
+from pytest_d4r.run.device import Side
+from pytest_d4r.run.rerun import rerun_command
+from pytest_d4r.run.session import Session
+from pytest_d4r.run.units import Unit, find_units
 from pytest_d4r.support import progress
 from pytest_d4r.support.counts import counted
-from pytest_d4r.verdict.evidence import Evidence
-from pytest_d4r.verdict.outcome import outcome
-from pytest_d4r.verdict.words import Direction
 from pytest_d4r.zluda.discovery import library_in
 
 
@@ -51,9 +51,9 @@ class _Replays:
     def __init__(self, session: Session) -> None:
         self.product_in: Callable[[Path], Path | None] = library_in
         self._session = session
-        self._good: OpenDevice | None = None
+        self._good: Side | None = None
 
-    def _open(self, library: Path) -> OpenDevice:
+    def _open(self, library: Path) -> Side:
         plan = self._session.plan
         choice = plan.candidate.other_side(str(library), "--build")
         return self._session.open(choice, plan.only_switches)

@@ -13,7 +13,7 @@ import numpy as np
 from pytest_d4r.bisect.shuffles import reads_an_absent_lane
 from pytest_d4r.bisect.tracing import Trace, TracedBlocks
 from pytest_d4r.devices.cpu.rules import literal
-from pytest_d4r.launch import ELEMENTS, Array, Element
+from pytest_d4r.model import ELEMENTS, Array, Element
 from pytest_d4r.ptx.bounds import OF_AN_ANGLE, bound_of, wider_bounds
 from pytest_d4r.ptx.effects import family, register_type, split_operands, types_in
 from pytest_d4r.ptx.probes import Probe, Register

@@ -8,9 +8,9 @@ from itertools import combinations
 from pytest_d4r.bisect.answer import Answer
 from pytest_d4r.bisect.judge import CannotTell, Judge, Symptom
 from pytest_d4r.errors import UsageError
-from pytest_d4r.replay.rerun import rerun_command
-from pytest_d4r.replay.session import Session
-from pytest_d4r.sides.device import OpenDevice
+from pytest_d4r.run.device import Side
+from pytest_d4r.run.rerun import rerun_command
+from pytest_d4r.run.session import Session
 from pytest_d4r.support import progress
 from pytest_d4r.zluda.switches import Switches, switch_sets
 
@@ -30,7 +30,7 @@ def bisect_switches(session: Session, good: str, bad: str) -> Answer:
         taken = {key: value for key, value in after.items() if key in keys}
         return Switches(tuple(sorted((kept | taken).items())))
 
-    def opened(keys: tuple[str, ...]) -> OpenDevice:
+    def opened(keys: tuple[str, ...]) -> Side:
         return session.open(session.plan.candidate, applied(keys))
 
     with closing(opened(())) as baseline:

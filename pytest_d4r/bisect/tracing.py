@@ -10,7 +10,7 @@ import numpy as np
 
 from pytest_d4r.devices.protocol import parameter_layout
 from pytest_d4r.errors import DeviceError
-from pytest_d4r.launch import (
+from pytest_d4r.model import (
     FIRST_INDIRECT,
     Allocation,
     Array,
@@ -24,7 +24,7 @@ from pytest_d4r.ptx.instrument import SPARE_WORDS, header_words, instrument
 from pytest_d4r.ptx.parser import parse
 from pytest_d4r.ptx.probes import Probe
 from pytest_d4r.ptx.syntax import align_up
-from pytest_d4r.sides.device import OpenDevice
+from pytest_d4r.run.device import Side
 
 TRACE_WORDS = 8 << 20  # for each side
 _GOOD = 0  # the order of the sides here, and of a probe's sites
@@ -36,7 +36,7 @@ _POINTER_BYTES = 8
 
 class TracedSide(NamedTuple):
     name: str
-    device: OpenDevice
+    device: Side
     launch: Launch  # with this side's module
 
 

@@ -9,7 +9,6 @@ from functools import cached_property
 from pathlib import Path
 
 from pytest_d4r import __version__
-from pytest_d4r.binaries.modules import read_ptx
 from pytest_d4r.build import nvrtc
 from pytest_d4r.build.cache import BuildCache, Product
 from pytest_d4r.build.compiler import Compiler, Source
@@ -20,7 +19,8 @@ from pytest_d4r.build.passes import Pass, hold_version, newest_ptx
 from pytest_d4r.build.tools import Runner, identity
 from pytest_d4r.devices.protocol import DeviceInfo
 from pytest_d4r.errors import BuildError, UsageError
-from pytest_d4r.launch import Module
+from pytest_d4r.model import Module
+from pytest_d4r.ptx.binaries.modules import read_ptx
 from pytest_d4r.support.files import read_bytes
 
 _DEFAULT_SM = 89  # the denoisers' target, and the newest that ZLUDA knows

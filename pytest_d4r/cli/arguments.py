@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_d4r.report.documents import spell_infinities
-from pytest_d4r.settings import OPTIONS, Settings, anchor, grouped
+from pytest_d4r.run.options import OPTIONS, Options, anchor, grouped
 from pytest_d4r.support.files import user_path
 
 DEVICE = ("device", "zluda", "rocm", "switches", "timeout", "compile_timeout")
@@ -29,14 +29,14 @@ def add_settings(parser: argparse.ArgumentParser, *names: str) -> None:
                 group.add_argument(*flags, action=action, metavar=option.metavar, **shared)
 
 
-def settings_of(parsed: argparse.Namespace) -> Settings:
+def settings_of(parsed: argparse.Namespace) -> Options:
     here = Path.cwd()
     root = next(
         (each for each in (here, *here.parents) if (each / "pyproject.toml").is_file()), here
     )
     typed = typed_settings(parsed)
     plain = {name: anchor(OPTIONS[name], value, here) for name, value in typed.items()}
-    return Settings.from_plain(root, plain)
+    return Options.from_plain(root, plain)
 
 
 def typed_settings(parsed: argparse.Namespace) -> dict[str, Any]:

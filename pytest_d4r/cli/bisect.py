@@ -23,16 +23,12 @@ from pytest_d4r.cli.arguments import (
     typed_settings,
 )
 from pytest_d4r.errors import UsageError
-from pytest_d4r.replay.idle_supplies import refuse_idle_supplies
-from pytest_d4r.replay.plan import Plan
-from pytest_d4r.replay.session import Session, open_session
-from pytest_d4r.replay.supplies import (
-    COMPILER_OPTIONS,
-    refuse_compiler_options,
-    refuse_replay_options,
-)
 from pytest_d4r.report.text import printable
-from pytest_d4r.settings import OPTIONS, anchor
+from pytest_d4r.run.idle_supplies import refuse_idle_supplies
+from pytest_d4r.run.options import OPTIONS, anchor
+from pytest_d4r.run.plan import Plan
+from pytest_d4r.run.session import Session, open_session
+from pytest_d4r.run.supplies import COMPILER_OPTIONS, refuse_compiler_options, refuse_replay_options
 from pytest_d4r.support.sources import CXX_SUFFIXES
 
 _KINDS = {

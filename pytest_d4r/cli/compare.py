@@ -7,15 +7,15 @@ from dataclasses import replace
 from pytest_d4r.cli.arguments import add_settings, path, settings_of, typed_settings
 from pytest_d4r.cli.reporting import finish, report_paths
 from pytest_d4r.errors import UsageError
-from pytest_d4r.replay.destinations import check_destinations
-from pytest_d4r.replay.plan import Plan
-from pytest_d4r.replay.session import Session
+from pytest_d4r.judge.rules import Bless
 from pytest_d4r.report.files import blank_old_reports, claim_other_files, named_reports
 from pytest_d4r.report.text import printable
-from pytest_d4r.settings import REPORTS
-from pytest_d4r.stored.comparing import USUAL_PROFILE, Comparer, Question
+from pytest_d4r.run.comparing import USUAL_PROFILE, Comparer, Question
+from pytest_d4r.run.destinations import check_destinations
+from pytest_d4r.run.options import REPORTS
+from pytest_d4r.run.plan import Plan
+from pytest_d4r.run.session import Session
 from pytest_d4r.support.files import refuse_inside
-from pytest_d4r.verdict.rules import Bless
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -2,9 +2,9 @@
 
 import argparse
 
-from pytest_d4r.binaries.modules import read_binary
 from pytest_d4r.cli import FAILED
 from pytest_d4r.cli.arguments import path
+from pytest_d4r.ptx.binaries.modules import read_binary
 from pytest_d4r.report.text import printable
 from pytest_d4r.support.counts import counted
 from pytest_d4r.support.files import refuse_inside

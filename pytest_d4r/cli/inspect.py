@@ -2,9 +2,6 @@
 
 import argparse
 
-from pytest_d4r.binaries.inspection import inspect_binary
-from pytest_d4r.capture.inspection import inspect_captures
-from pytest_d4r.capture.store import PACK_NAME
 from pytest_d4r.cli import FAILED
 from pytest_d4r.cli.arguments import (
     add_json_flag,
@@ -15,11 +12,14 @@ from pytest_d4r.cli.arguments import (
     typed_settings,
 )
 from pytest_d4r.errors import UsageError
-from pytest_d4r.replay.cases import Inputs
+from pytest_d4r.ptx.binaries.inspection import inspect_binary
 from pytest_d4r.report.code import survey_lines
 from pytest_d4r.report.inspection import inspection_text
 from pytest_d4r.report.text import printable
-from pytest_d4r.settings import Settings
+from pytest_d4r.run.cases import Inputs
+from pytest_d4r.run.options import Options
+from pytest_d4r.sources.capture.inspection import inspect_captures
+from pytest_d4r.sources.capture.store import PACK_NAME
 
 _FOR_ZLUDA = ("compile_only", "switches", "jobs", "compile_timeout", "cache_dir")
 
@@ -51,8 +51,8 @@ def run(parsed: argparse.Namespace) -> int:
     return 0
 
 
-def _run_with_zluda(parsed: argparse.Namespace, settings: Settings) -> int:
-    from pytest_d4r.offline.inspection import inspect_with_zluda
+def _run_with_zluda(parsed: argparse.Namespace, settings: Options) -> int:
+    from pytest_d4r.run.compile_inspection import inspect_with_zluda
 
     found = inspect_with_zluda(parsed.path, settings)
     if parsed.json:

@@ -3,7 +3,7 @@
 import argparse
 
 from pytest_d4r.cli.arguments import path
-from pytest_d4r.replay.known_updates import update_known_failures
+from pytest_d4r.run.known_updates import update_known_failures
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -5,12 +5,12 @@ import re
 from collections import Counter
 from dataclasses import asdict
 
-from pytest_d4r.binaries.modules import module_files, read_binary
 from pytest_d4r.cli import FAILED
 from pytest_d4r.cli.arguments import add_json_flag, add_settings, path, print_json, settings_of
 from pytest_d4r.errors import InputError, UsageError
+from pytest_d4r.ptx.binaries.modules import module_files, read_binary
 from pytest_d4r.report.text import printable
-from pytest_d4r.settings import Settings
+from pytest_d4r.run.options import Options
 from pytest_d4r.support.counts import counted
 from pytest_d4r.zluda.discovery import require
 from pytest_d4r.zluda.fatbins import builds_by_fatbin
@@ -60,7 +60,7 @@ def run(parsed: argparse.Namespace) -> int:
     return FAILED if any(row["problem"] for row in rows) else 0
 
 
-def _options(settings: Settings) -> PrecompileOptions:
+def _options(settings: Options) -> PrecompileOptions:
     if not (device := _DEVICE.fullmatch(settings.device)):
         raise UsageError(f"--device takes zluda or zluda:N here, not {settings.device!r}")
     return PrecompileOptions(

@@ -7,10 +7,6 @@ from functools import partial
 from pathlib import Path
 
 from pytest_d4r.build.jit import Jit
-from pytest_d4r.capture.folder import Capture
-from pytest_d4r.capture.recording import only_capture, record_capture
-from pytest_d4r.capture.saving import refuse_overlap, save_recording
-from pytest_d4r.capture.store import PACK_NAME
 from pytest_d4r.cli.arguments import (
     BUILDS,
     DEVICE,
@@ -21,13 +17,17 @@ from pytest_d4r.cli.arguments import (
     typed_settings,
 )
 from pytest_d4r.errors import UsageError
-from pytest_d4r.recipes.recording import record_recipe
-from pytest_d4r.replay.idle_supplies import refuse_idle_supplies
-from pytest_d4r.replay.plan import Plan
-from pytest_d4r.replay.replay import provenance_of
-from pytest_d4r.replay.session import open_session
-from pytest_d4r.replay.supplies import refuse_compiler_options
-from pytest_d4r.settings import OPTIONS
+from pytest_d4r.run.idle_supplies import refuse_idle_supplies
+from pytest_d4r.run.options import OPTIONS
+from pytest_d4r.run.plan import Plan
+from pytest_d4r.run.replay import provenance_of
+from pytest_d4r.run.session import open_session
+from pytest_d4r.run.supplies import refuse_compiler_options
+from pytest_d4r.sources.capture.folder import Capture
+from pytest_d4r.sources.capture.recording import only_capture, record_capture
+from pytest_d4r.sources.capture.saving import refuse_overlap, save_recording
+from pytest_d4r.sources.capture.store import PACK_NAME
+from pytest_d4r.sources.recipe.recording import record_recipe
 from pytest_d4r.support.counts import counted
 from pytest_d4r.support.files import refuse_inside
 

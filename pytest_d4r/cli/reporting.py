@@ -4,15 +4,15 @@ from pathlib import Path
 
 from pytest_d4r.cli import FAILED, WRONG_USE
 from pytest_d4r.errors import UsageError
+from pytest_d4r.judge import conclude
 from pytest_d4r.report import text
 from pytest_d4r.report.documents import Report
 from pytest_d4r.report.files import write_reports
 from pytest_d4r.report.gallery import Gallery
-from pytest_d4r.settings import REPORTS, Settings
-from pytest_d4r.verdict import conclude
+from pytest_d4r.run.options import REPORTS, Options
 
 
-def report_paths(settings: Settings) -> dict[str, Path]:
+def report_paths(settings: Options) -> dict[str, Path]:
     return {name: getattr(settings, name) for name in REPORTS if getattr(settings, name)}
 
 

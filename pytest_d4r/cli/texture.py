@@ -4,7 +4,6 @@ import argparse
 from dataclasses import replace
 from typing import Any
 
-from pytest_d4r.binaries.amdgpu import TARGETS
 from pytest_d4r.build.texture.builder import build_textures
 from pytest_d4r.build.texture.recipe import SHADER_MODES, TextureRecipe, read_texture_recipe
 from pytest_d4r.cli import FAILED
@@ -18,9 +17,10 @@ from pytest_d4r.cli.arguments import (
 )
 from pytest_d4r.cli.reporting import exit_status
 from pytest_d4r.errors import UsageError
-from pytest_d4r.replay.session import open_session
+from pytest_d4r.ptx.binaries.amdgpu import TARGETS
 from pytest_d4r.report.text import printable
-from pytest_d4r.settings import OPTIONS, Settings
+from pytest_d4r.run.options import OPTIONS, Options
+from pytest_d4r.run.session import open_session
 from pytest_d4r.support.files import refuse_inside
 from pytest_d4r.validation.pytest_run import validate_in_pytest
 from pytest_d4r.validation.rewrites import check_rewrites
@@ -83,14 +83,14 @@ def _recipe(parsed: argparse.Namespace) -> TextureRecipe:
     return replace(recipe, only=tuple(parsed.kernel or recipe.only), **given)
 
 
-def _check(recipe: TextureRecipe, settings: Settings) -> int:
+def _check(recipe: TextureRecipe, settings: Options) -> int:
     with open_session(settings) as session:
         outcomes = list(check_rewrites(recipe, session))
     print(printable("\n".join(line for _, line in outcomes)))
     return 0 if all(is_well for is_well, _ in outcomes) else FAILED
 
 
-def _build(recipe: TextureRecipe, settings: Settings) -> int:
+def _build(recipe: TextureRecipe, settings: Options) -> int:
     if recipe.output_directory:
         refuse_inside(recipe.output_directory, settings.capture, "--output-directory")
     built = build_textures(recipe, settings)

@@ -2,12 +2,12 @@
 
 import argparse
 
-from pytest_d4r.capture.folder import absent_path
-from pytest_d4r.capture.pack.reader import PackStore
-from pytest_d4r.capture.packing import unpack
-from pytest_d4r.capture.store import PACK_NAME
 from pytest_d4r.cli.arguments import path
 from pytest_d4r.errors import UsageError
+from pytest_d4r.sources.capture.folder import absent_path
+from pytest_d4r.sources.capture.packing import unpack
+from pytest_d4r.sources.capture.store import PACK_NAME
+from pytest_d4r.sources.pack.reader import PackStore
 from pytest_d4r.support.counts import counted
 from pytest_d4r.support.files import refuse_inside
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Protocol
 
 from pytest_d4r.errors import InputError
-from pytest_d4r.launch import Launch, Module, Outputs
+from pytest_d4r.model import Launch, Module, Outputs
 from pytest_d4r.ptx.parser import parse
 from pytest_d4r.ptx.syntax import align_up
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from pytest_d4r.devices.protocol import Device
-from pytest_d4r.launch import (
+from pytest_d4r.model import (
     FORMATS,
     Allocation,
     Blob,

@@ -5,8 +5,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
-from pytest_d4r.capture.pack.writer import PackWriter
-from pytest_d4r.capture.store import PACK_NAME
 from pytest_d4r.errors import UsageError
 from pytest_d4r.intercept.checking import check_launches
 from pytest_d4r.intercept.driver import LaunchSite
@@ -16,6 +14,8 @@ from pytest_d4r.intercept.program import ProgramExit, run_program
 from pytest_d4r.intercept.recorder import MEGABYTE, NOT_REPLAYED, Kept, Recorder, Wanted
 from pytest_d4r.intercept.signature import short_name
 from pytest_d4r.report.text import printable
+from pytest_d4r.sources.capture.store import PACK_NAME
+from pytest_d4r.sources.pack.writer import PackWriter
 from pytest_d4r.support import progress
 from pytest_d4r.support.commands import command_line
 from pytest_d4r.support.counts import agreeing, counted

@@ -10,15 +10,15 @@ from pathlib import Path
 
 import numpy as np
 
-from pytest_d4r.capture.folder import Capture
-from pytest_d4r.capture.launches import read_launch
-from pytest_d4r.capture.recording import bare_launch
 from pytest_d4r.devices.driver.device import DriverDevice, DriverSetup
 from pytest_d4r.errors import D4rError
 from pytest_d4r.intercept.driver import LaunchSite
 from pytest_d4r.intercept.program import without_hook
 from pytest_d4r.intercept.recorder import NOT_REPLAYED, Kept, Recorder
-from pytest_d4r.launch import Launch, Outputs
+from pytest_d4r.model import Launch, Outputs
+from pytest_d4r.sources.capture.folder import Capture
+from pytest_d4r.sources.capture.launches import read_launch
+from pytest_d4r.sources.capture.recording import bare_launch
 from pytest_d4r.support.counts import counted
 from pytest_d4r.support.digests import file_digest
 

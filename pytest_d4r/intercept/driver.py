@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pytest_d4r.devices.driver import api
 from pytest_d4r.intercept.channel import Process, low_half
-from pytest_d4r.launch import ImageShape
+from pytest_d4r.model import ImageShape
 
 _PIECE_BYTES = 8 << 20
 _NAME_BYTES = 256

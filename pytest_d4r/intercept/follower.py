@@ -4,7 +4,6 @@ import time
 from contextlib import suppress
 from dataclasses import replace
 
-from pytest_d4r.capture.recording import bare_launch
 from pytest_d4r.errors import InputError
 from pytest_d4r.intercept.channel import DriverCall, Gone, Process
 from pytest_d4r.intercept.driver import NotFollowed, RemoteDriver, error_name
@@ -16,7 +15,8 @@ from pytest_d4r.intercept.snapshot import Scene, Snapshot, TooLarge
 from pytest_d4r.intercept.state import ProgramState
 from pytest_d4r.intercept.targets import lowered
 from pytest_d4r.intercept.trimming import trimmed
-from pytest_d4r.launch import Launch
+from pytest_d4r.model import Launch
+from pytest_d4r.sources.capture.recording import bare_launch
 
 _UNKNOWN = KnownKernel("unknown", None)
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from pytest_d4r.devices.driver import api
 from pytest_d4r.intercept.driver import NotFollowed
-from pytest_d4r.launch import FORMATS, ImageShape, Sampler, TexelFormat
+from pytest_d4r.model import FORMATS, ImageShape, Sampler, TexelFormat
 
 ARRAY_2D = "<QQiI"  # CUDA_ARRAY_DESCRIPTOR
 ARRAY_3D = "<QQQiII"  # CUDA_ARRAY3D_DESCRIPTOR

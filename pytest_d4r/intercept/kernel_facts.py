@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from pytest_d4r.intercept.signature import Pointee, parameter_pointees
-from pytest_d4r.launch import Module
+from pytest_d4r.model import Module
 from pytest_d4r.ptx.handles import image_uses
 from pytest_d4r.ptx.parser import ParsedModule, parse
 from pytest_d4r.ptx.syntax import Name, Variable

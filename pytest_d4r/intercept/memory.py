@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pytest_d4r.launch import Array
-from pytest_d4r.launch.relocation import WORD
+from pytest_d4r.model import Array
+from pytest_d4r.model.relocation import WORD
 
 _SCAN_WORDS = 1 << 18  # at a time, so that the masks stay in cache
 

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from pytest_d4r.binaries.fatbin import MAGIC
-from pytest_d4r.binaries.modules import Build, parse_binary
 from pytest_d4r.errors import InputError
 from pytest_d4r.intercept.channel import Process
 from pytest_d4r.intercept.driver import LaunchSite, NotFollowed
 from pytest_d4r.intercept.targets import capability
-from pytest_d4r.launch import Module
+from pytest_d4r.model import Module
+from pytest_d4r.ptx.binaries.fatbin import MAGIC
+from pytest_d4r.ptx.binaries.modules import Build, parse_binary
 from pytest_d4r.support import limits
 from pytest_d4r.support.digests import digest
 from pytest_d4r.support.files import read_bytes

@@ -5,16 +5,16 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
 from pytest_d4r import __version__
-from pytest_d4r.capture.folder import RECORDER
-from pytest_d4r.capture.launches import LaunchWriter, folder_of
-from pytest_d4r.capture.manifest import check_shape
-from pytest_d4r.capture.pack.writer import PackWriter
-from pytest_d4r.capture.recording import bare_launch
 from pytest_d4r.errors import D4rError, InputError
 from pytest_d4r.intercept.driver import LaunchSite
 from pytest_d4r.intercept.signature import short_name
-from pytest_d4r.launch import Launch
-from pytest_d4r.launch.consistency import inconsistencies
+from pytest_d4r.model import Launch
+from pytest_d4r.model.consistency import inconsistencies
+from pytest_d4r.sources.capture.folder import RECORDER
+from pytest_d4r.sources.capture.launches import LaunchWriter, folder_of
+from pytest_d4r.sources.capture.manifest import check_shape
+from pytest_d4r.sources.capture.recording import bare_launch
+from pytest_d4r.sources.pack.writer import PackWriter
 from pytest_d4r.support.demangle import demangle
 
 MEGABYTE = 10**6

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import pairwise
 
 from pytest_d4r.intercept.kernel_facts import KernelFacts
-from pytest_d4r.launch import ELEMENTS, Allocation, Element, Pointer, Region
+from pytest_d4r.model import ELEMENTS, Allocation, Element, Pointer, Region
 
 _Starts = dict[int, Element | None]  # where pointers point in an allocation, and at what
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from pytest_d4r.intercept.channel import DriverCall, Process, low_half
 from pytest_d4r.intercept.driver import NotFollowed
-from pytest_d4r.launch.relocation import WORD
+from pytest_d4r.model.relocation import WORD
 from pytest_d4r.support import limits
 from pytest_d4r.support.counts import counted
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from pytest_d4r.launch import Element
+from pytest_d4r.model import Element
 from pytest_d4r.support.cxx_names import cxx_name, parameter_types
 from pytest_d4r.support.cxx_types import CxxType, cxx_type
 

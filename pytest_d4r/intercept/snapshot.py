@@ -13,7 +13,7 @@ from pytest_d4r.intercept.memory import AddressSpace, Extent, words_of
 from pytest_d4r.intercept.modules import Loaded
 from pytest_d4r.intercept.regions import with_types
 from pytest_d4r.intercept.state import ProgramState
-from pytest_d4r.launch import (
+from pytest_d4r.model import (
     ELEMENTS,
     FIRST_INDIRECT,
     Allocation,
@@ -26,7 +26,7 @@ from pytest_d4r.launch import (
     Texture,
     Window,
 )
-from pytest_d4r.launch.relocation import WORD
+from pytest_d4r.model.relocation import WORD
 from pytest_d4r.support.demangle import demangle
 
 _LOWEST_ADDRESS = 1 << 32  # of a GPU's memory

@@ -15,7 +15,7 @@ from pytest_d4r.intercept.images import ImageObject, ImageSource
 from pytest_d4r.intercept.memory import AddressSpace, Extent
 from pytest_d4r.intercept.modules import Image, KnownKernel, Loaded, Loader
 from pytest_d4r.intercept.references import SETTERS, References
-from pytest_d4r.launch.relocation import WORD
+from pytest_d4r.model.relocation import WORD
 
 # Runtimes before CUDA 12 load modules through a private table, and not through named calls.
 _RUNTIME_TABLE = uuid.UUID("6bd5fb6c-5bf4-e74a-8987-d93912fd9df9").bytes

@@ -11,7 +11,7 @@ from functools import lru_cache
 
 from pytest_d4r.build.passes import newest_ptx
 from pytest_d4r.intercept.driver import LaunchSite
-from pytest_d4r.launch import Module
+from pytest_d4r.model import Module
 
 _TARGET = re.compile(r"^\s*\.target\s+sm_((\d+)[a-z]?)", re.MULTILINE)
 _VERSION = re.compile(r"^\s*\.version\s+((\d+)\.(\d+))", re.MULTILINE)

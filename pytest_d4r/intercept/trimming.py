@@ -7,7 +7,7 @@ replay would compile them all from PTX, which takes many minutes.
 from dataclasses import replace
 from functools import lru_cache
 
-from pytest_d4r.launch import Module
+from pytest_d4r.model import Module
 from pytest_d4r.ptx.parser import parse
 from pytest_d4r.ptx.syntax import Name
 from pytest_d4r.support.counts import agreeing, counted

@@ -2,7 +2,7 @@
 
 from pytest_d4r.kernels.call import Call
 from pytest_d4r.kernels.kernel import Kernel, KernelFactory
-from pytest_d4r.kernels.values import Struct, Surface, Texture
-from pytest_d4r.launch import Tolerance
+from pytest_d4r.model import Tolerance
+from pytest_d4r.sources.call.values import Struct, Surface, Texture
 
 __all__ = ["Call", "Kernel", "KernelFactory", "Struct", "Surface", "Texture", "Tolerance"]

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 
-from pytest_d4r.capture.recording import with_expected
-from pytest_d4r.launch import Launch, Outputs
+from pytest_d4r.model import Launch, Outputs
+from pytest_d4r.sources.capture.recording import with_expected
 from pytest_d4r.support.demangle import demangle
 
 
@@ -38,6 +38,6 @@ class Call:
 def save_launch(
     launch: Launch, folder: Path, provenance: Mapping[str, str], *, replace: bool
 ) -> None:
-    from pytest_d4r.capture.saving import save_recording
+    from pytest_d4r.sources.capture.saving import save_recording
 
     save_recording(folder, [(launch, "")], provenance, packed=False, again=replace)

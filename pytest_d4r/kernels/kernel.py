@@ -9,21 +9,21 @@ from os import PathLike
 from pathlib import Path
 from typing import SupportsIndex, TypeAlias
 
-from pytest_d4r.capture.manifest import check_shape
 from pytest_d4r.errors import D4rError, InputError, UsageError
-from pytest_d4r.kernels.binding import Binding, Dimensions
 from pytest_d4r.kernels.call import Call
 from pytest_d4r.kernels.running import CallFailed, CallRunner, CallTarget
-from pytest_d4r.kernels.signature import parameter_slots
-from pytest_d4r.kernels.sources import locate
-from pytest_d4r.kernels.values import Value
-from pytest_d4r.kernels.watching import Watch
-from pytest_d4r.launch import Module, Tolerance
+from pytest_d4r.model import Module, Tolerance
 from pytest_d4r.ptx.names import instances_among, matching, only_one
 from pytest_d4r.ptx.parser import parse
 from pytest_d4r.ptx.syntax import Variable
-from pytest_d4r.recipes.variables import module_variables
 from pytest_d4r.report.text import printable
+from pytest_d4r.sources.call.binding import Binding, Dimensions
+from pytest_d4r.sources.call.signature import parameter_slots
+from pytest_d4r.sources.call.sources import locate
+from pytest_d4r.sources.call.values import Value
+from pytest_d4r.sources.call.watching import Watch
+from pytest_d4r.sources.capture.manifest import check_shape
+from pytest_d4r.sources.recipe.variables import module_variables
 from pytest_d4r.support.counts import counted
 from pytest_d4r.support.cxx_names import cxx_name
 from pytest_d4r.support.files import user_path

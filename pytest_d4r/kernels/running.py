@@ -4,28 +4,28 @@ from dataclasses import dataclass, field, replace
 
 from pytest_d4r.build.compiler import Source
 from pytest_d4r.build.jit import Jit
-from pytest_d4r.capture.recording import with_expected
 from pytest_d4r.errors import D4rError, DeviceError, UsageError
+from pytest_d4r.judge.evidence import Origin
+from pytest_d4r.judge.outcome import Verdict, outcome
+from pytest_d4r.judge.result import Result
+from pytest_d4r.judge.rules import Bless
+from pytest_d4r.judge.words import Outcome
 from pytest_d4r.kernels.call import Call
-from pytest_d4r.kernels.sources import module_of
-from pytest_d4r.kernels.variable_types import VariableTypes
-from pytest_d4r.kernels.watching import Watch
-from pytest_d4r.launch import Launch, Module, Outputs
+from pytest_d4r.model import Launch, Module, Outputs
 from pytest_d4r.ptx.names import find_kernel
-from pytest_d4r.replay.baselines import SameSides, baseline_launch, expecting_baseline
-from pytest_d4r.replay.cases import CALL, Case
-from pytest_d4r.replay.examination import Examination
-from pytest_d4r.replay.faults import fault_of
-from pytest_d4r.replay.replay import provenance_of
-from pytest_d4r.replay.results import result_of
-from pytest_d4r.replay.session import Session
 from pytest_d4r.report.text import failure_text
-from pytest_d4r.sides.device import OpenDevice
-from pytest_d4r.verdict.evidence import Origin
-from pytest_d4r.verdict.outcome import Verdict, outcome
-from pytest_d4r.verdict.result import Result
-from pytest_d4r.verdict.rules import Bless
-from pytest_d4r.verdict.words import Outcome
+from pytest_d4r.run.baselines import SameSides, baseline_launch, expecting_baseline
+from pytest_d4r.run.cases import CALL, Case
+from pytest_d4r.run.device import Side
+from pytest_d4r.run.examination import Examination
+from pytest_d4r.run.faults import fault_of
+from pytest_d4r.run.replay import provenance_of
+from pytest_d4r.run.results import result_of
+from pytest_d4r.run.session import Session
+from pytest_d4r.sources.call.sources import module_of
+from pytest_d4r.sources.call.variable_types import VariableTypes
+from pytest_d4r.sources.call.watching import Watch
+from pytest_d4r.sources.capture.recording import with_expected
 
 # Which of a test's calls stands for it in the reports. No pass may hide a failure.
 _RANKS = [None, Outcome.SKIP, Outcome.PASS, Outcome.XFAIL, Outcome.FAIL]
@@ -112,7 +112,7 @@ class Journals:
 
 
 class CallRunner:
-    def __init__(self, session: Session, device: OpenDevice, journals: Journals) -> None:
+    def __init__(self, session: Session, device: Side, journals: Journals) -> None:
         self._session = session
         self._device = device
         self._baseline = session.baseline(device)
@@ -164,7 +164,7 @@ class CallRunner:
         assert replayed
         return Call(entry.launch, replayed.outputs, entry.provenance, is_compared=True)
 
-    def _examination(self, case: Case, launch: Launch, baseline: OpenDevice | None) -> Examination:
+    def _examination(self, case: Case, launch: Launch, baseline: Side | None) -> Examination:
         case = replace(case, load=lambda _: launch)
         examination = Examination(self._session, case, self._device, baseline)
         examination.work = None  # the plugin keeps one call of each test, as a capture
@@ -190,7 +190,7 @@ class CallRunner:
         plain = self._compared(case, launch, self._baseline)
         return entry if plain.agrees else plain
 
-    def _compared(self, case: Case, launch: Launch, baseline: OpenDevice) -> JournalEntry:
+    def _compared(self, case: Case, launch: Launch, baseline: Side) -> JournalEntry:
         try:
             launch = expecting_baseline(case, launch, self._device, baseline)
         except D4rError as error:

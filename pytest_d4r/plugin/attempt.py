@@ -9,14 +9,14 @@ from typing import Any, NoReturn
 import pytest
 
 from pytest_d4r.devices.protocol import LoadedModule
-from pytest_d4r.launch import Launch
+from pytest_d4r.judge.outcome import Verdict, outcome
+from pytest_d4r.judge.result import Result
+from pytest_d4r.judge.words import Outcome
+from pytest_d4r.model import Launch
 from pytest_d4r.plugin.carrying import exception_for, failed_by_own_check, pytest_outcome, show_once
-from pytest_d4r.replay.examination import Examination
-from pytest_d4r.replay.replay import Replay
-from pytest_d4r.replay.results import result_of
-from pytest_d4r.verdict.outcome import Verdict, outcome
-from pytest_d4r.verdict.result import Result
-from pytest_d4r.verdict.words import Outcome
+from pytest_d4r.run.examination import Examination
+from pytest_d4r.run.replay import Replay
+from pytest_d4r.run.results import result_of
 
 ATTEMPT = pytest.StashKey["Attempt"]()
 

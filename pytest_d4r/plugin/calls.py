@@ -8,6 +8,8 @@ from typing import Any
 import pytest
 
 from pytest_d4r.errors import D4rError
+from pytest_d4r.judge.result import Result
+from pytest_d4r.judge.words import Outcome
 from pytest_d4r.kernels.call import save_launch
 from pytest_d4r.kernels.kernel import KernelFactory
 from pytest_d4r.kernels.running import CallFailed, CallRunner, Journal, JournalEntry, Journals
@@ -15,17 +17,15 @@ from pytest_d4r.plugin.carrying import failed_by_own_check, pytest_outcome
 from pytest_d4r.plugin.host import Host
 from pytest_d4r.report import text
 from pytest_d4r.report.junit import properties
-from pytest_d4r.sides.device import OpenDevice
+from pytest_d4r.run.device import Side
 from pytest_d4r.support.digests import digest
 from pytest_d4r.support.files import safe_name
-from pytest_d4r.verdict.result import Result
-from pytest_d4r.verdict.words import Outcome
 
 _NAME = "d4r-calls"
 _LONGEST_NAME = 150
 
 
-def kernel_factory(host: Host, device: OpenDevice) -> KernelFactory:
+def kernel_factory(host: Host, device: Side) -> KernelFactory:
     """The hooks wait until now, so that a run with no calls does not import them."""
     plugins = host.config.pluginmanager
     hooks = plugins.get_plugin(_NAME)

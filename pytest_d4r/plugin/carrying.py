@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
+from pytest_d4r.judge.result import Result
+from pytest_d4r.judge.words import Outcome
 from pytest_d4r.report import text
-from pytest_d4r.verdict.result import Result
-from pytest_d4r.verdict.words import Outcome
 
 
 def exception_for(result: Result) -> BaseException:

@@ -14,7 +14,7 @@ from pytest_d4r.report.text import printable
 from pytest_d4r.support.cxx_names import cxx_name
 
 if TYPE_CHECKING:
-    from pytest_d4r.replay.cases import Case
+    from pytest_d4r.run.cases import Case
 
 _BUILT_IN_ID = "d4r"
 _BUILT_IN_PATH = Path(__file__).with_name("builtin_suite.py")

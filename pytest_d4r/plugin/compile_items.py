@@ -12,17 +12,17 @@ from typing import Any
 import pytest
 
 from pytest_d4r.errors import D4rError
-from pytest_d4r.offline.bench import Bench
-from pytest_d4r.offline.results import result_of, unjudged_result
-from pytest_d4r.offline.units import Unit, find_units
+from pytest_d4r.judge.outcome import outcome
+from pytest_d4r.judge.result import Result
+from pytest_d4r.judge.words import Outcome
 from pytest_d4r.plugin.carrying import exception_for, pytest_outcome, show_once
 from pytest_d4r.plugin.host import Host
-from pytest_d4r.replay.run_identity import run_identity
 from pytest_d4r.report.junit import properties
 from pytest_d4r.report.text import printable
-from pytest_d4r.verdict.outcome import outcome
-from pytest_d4r.verdict.result import Result
-from pytest_d4r.verdict.words import Outcome
+from pytest_d4r.run.bench import Bench
+from pytest_d4r.run.compile_results import result_of, unjudged_result
+from pytest_d4r.run.run_identity import run_identity
+from pytest_d4r.run.units import Unit, find_units
 from pytest_d4r.zluda.switches import Switches
 
 

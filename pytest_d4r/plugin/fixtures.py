@@ -11,12 +11,12 @@ from pytest_d4r.errors import D4rError
 if TYPE_CHECKING:
     from pytest_d4r.devices.protocol import LoadedModule
     from pytest_d4r.kernels import KernelFactory
-    from pytest_d4r.launch import Launch
+    from pytest_d4r.model import Launch
     from pytest_d4r.plugin.attempt import Attempt
     from pytest_d4r.plugin.host import Host
     from pytest_d4r.plugin.tolerance import EnvelopeAssertion
-    from pytest_d4r.replay.replay import Replay
-    from pytest_d4r.sides.device import OpenDevice
+    from pytest_d4r.run.device import Side
+    from pytest_d4r.run.replay import Replay
     from pytest_d4r.zluda.discovery import Zluda
     from pytest_d4r.zluda.precompile import ModuleOutcome
 
@@ -55,22 +55,20 @@ def d4r_native_textures(request: pytest.FixtureRequest) -> Path:
 
 
 @pytest.fixture(scope="session")
-def d4r_device(request: pytest.FixtureRequest) -> "OpenDevice":
+def d4r_device(request: pytest.FixtureRequest) -> "Side":
     """The open device, one for each switch set."""
     return _from_host(request, lambda host: host.sides(getattr(request, "param", None))[0])
 
 
 @pytest.fixture(scope="session")
-def d4r_precompiled(
-    request: pytest.FixtureRequest, d4r_device: "OpenDevice"
-) -> "list[ModuleOutcome]":
+def d4r_precompiled(request: pytest.FixtureRequest, d4r_device: "Side") -> "list[ModuleOutcome]":
     """What became of each module when ZLUDA's cache was filled. Empty for other devices."""
     return _from_host(request, lambda host: host.precompiled(d4r_device))
 
 
 # Hypothesis refuses a fixture that is made anew for each test, and this one has no need to be.
 @pytest.fixture(scope="session")
-def d4r_kernel(request: pytest.FixtureRequest, d4r_device: "OpenDevice") -> "KernelFactory":
+def d4r_kernel(request: pytest.FixtureRequest, d4r_device: "Side") -> "KernelFactory":
     """Any kernel as a function of NumPy arrays: `d4r_kernel("k.cu", "add")[grid, block](x, y)`."""
     from pytest_d4r.plugin.calls import kernel_factory
 
@@ -78,7 +76,7 @@ def d4r_kernel(request: pytest.FixtureRequest, d4r_device: "OpenDevice") -> "Ker
 
 
 @pytest.fixture
-def d4r_launch(request: pytest.FixtureRequest, d4r_device: "OpenDevice") -> "Launch":
+def d4r_launch(request: pytest.FixtureRequest, d4r_device: "Side") -> "Launch":
     """Each launch of the captures and recipes in turn."""
     return _attempt(request).launch()
 

@@ -11,14 +11,14 @@ import pytest
 from pytest_d4r.errors import D4rError
 from pytest_d4r.plugin.request import Request
 from pytest_d4r.report.text import printable
-from pytest_d4r.settings import Settings
+from pytest_d4r.run.options import Options
 
 if TYPE_CHECKING:
-    from pytest_d4r.replay.cases import Case
-    from pytest_d4r.replay.plan import Plan
-    from pytest_d4r.replay.session import Session
-    from pytest_d4r.sides.device import OpenDevice
-    from pytest_d4r.verdict.result import Result
+    from pytest_d4r.judge.result import Result
+    from pytest_d4r.run.cases import Case
+    from pytest_d4r.run.device import Side
+    from pytest_d4r.run.plan import Plan
+    from pytest_d4r.run.session import Session
     from pytest_d4r.zluda.precompile import ModuleOutcome
     from pytest_d4r.zluda.switches import Switches
 
@@ -47,7 +47,7 @@ class Host:
             self.request = Request.from_plain(sent["request"], config)
         else:
             self.request = Request.read(config)
-        self.settings = Settings.from_plain(self.request.root, self.request.values)
+        self.settings = Options.from_plain(self.request.root, self.request.values)
         self.usage_error = ""  # what ended the run
         # Until the tests are collected, any of the user's may want a fixture.
         self.needs_build = not self.request.is_standalone
@@ -57,13 +57,13 @@ class Host:
 
     @cached_property
     def plan(self) -> "Plan":
-        from pytest_d4r.replay.plan import Plan
+        from pytest_d4r.run.plan import Plan
 
         return Plan.of(self.settings, self.request.bless)
 
     @cached_property
     def session(self) -> "Session":
-        from pytest_d4r.replay.session import Session
+        from pytest_d4r.run.session import Session
 
         number = self._from_controller.get("workerid", "").removeprefix("gw")
         return Session(
@@ -89,7 +89,7 @@ class Host:
     @cached_property
     def launches_digest(self) -> str:
         """It reads every input, so a controller takes it once for the workers on its machine."""
-        from pytest_d4r.replay.run_identity import launches_digest
+        from pytest_d4r.run.run_identity import launches_digest
 
         sent: str = self._from_controller.get("d4r", {}).get("launches_digest", "")
         return sent or launches_digest(self.plan)
@@ -110,9 +110,9 @@ class Host:
                 raise pytest.UsageError(self.usage_error) from None
             pytest.exit(self.usage_error, pytest.ExitCode.USAGE_ERROR)
 
-    def sides(self, switches: "Switches | None") -> "list[OpenDevice]":
+    def sides(self, switches: "Switches | None") -> "list[Side]":
         """The candidate, and any baseline. One that cannot open ends the run."""
-        from pytest_d4r.replay.idle import refuse_idle_options
+        from pytest_d4r.run.idle import refuse_idle_options
 
         with self.ending_the_run():
             _ = self.session.known_failures  # a damaged list ends the run too
@@ -120,13 +120,13 @@ class Host:
             refuse_idle_options(self.settings, sides, needs_build=self.needs_build)
         return sides
 
-    def describe(self, candidate: "OpenDevice") -> list[str]:
+    def describe(self, candidate: "Side") -> list[str]:
         lines = candidate.describe()
         if baseline := self.session.baseline(candidate):
             lines += [f"baseline {line}" for line in baseline.describe()]
         return lines
 
-    def precompiled(self, device: "OpenDevice") -> "list[ModuleOutcome]":
+    def precompiled(self, device: "Side") -> "list[ModuleOutcome]":
         return self.session.precompiled(device, self.needed_cases)
 
     @property

@@ -14,9 +14,9 @@ from pytest_d4r.support.digests import digest
 
 if TYPE_CHECKING:
     from pytest_d4r.plugin.attempt import Attempt
-    from pytest_d4r.replay.cases import Case
-    from pytest_d4r.replay.examination import Examination
-    from pytest_d4r.sides.device import OpenDevice
+    from pytest_d4r.run.cases import Case
+    from pytest_d4r.run.device import Side
+    from pytest_d4r.run.examination import Examination
 
 _MAY_NOT_RUN = {"skip", "skipif", "xfail"}
 
@@ -68,9 +68,9 @@ class ItemHooks:
         is_marked = any(mark.name in _MAY_NOT_RUN for mark in item.iter_markers())
         return not is_marked and _switches(item) == _switches(after)
 
-    def _start_early(self, case: "Case", device: "OpenDevice") -> None:
+    def _start_early(self, case: "Case", device: "Side") -> None:
         """Keeps a driver busy with the next item while pytest ends this one."""
-        from pytest_d4r.replay.examination import Examination
+        from pytest_d4r.run.examination import Examination
 
         examination = Examination(self._host.session, case, device)
         self._ahead = examination
@@ -78,7 +78,7 @@ class ItemHooks:
 
     def _prepare(self, item: Any, case: "Case") -> "Attempt":
         from pytest_d4r.plugin.attempt import Attempt
-        from pytest_d4r.replay.examination import Examination
+        from pytest_d4r.run.examination import Examination
 
         host = self._host
         sides = host.sides(_switches(item))
@@ -129,7 +129,7 @@ class ItemHooks:
         plan = self._host.plan
         if not self._host.reports_a_shard:
             return ""
-        from pytest_d4r.replay.run_identity import run_identity
+        from pytest_d4r.run.run_identity import run_identity
 
         # NVIDIA's driver may differ from machine to machine. A ZLUDA build is what is tested.
         sides = self._host.session.sides(plan.switch_sets[0])

@@ -4,9 +4,9 @@ from contextlib import suppress
 from dataclasses import replace
 
 from pytest_d4r.errors import D4rError
+from pytest_d4r.judge.result import Result
+from pytest_d4r.judge.words import Outcome, State
 from pytest_d4r.plugin.host import Host
-from pytest_d4r.verdict.result import Result
-from pytest_d4r.verdict.words import Outcome, State
 
 _OF_THE_LOSS = ("test", "outcome", "verdict", "state", "reasons")
 
@@ -33,7 +33,7 @@ def lost_result(host: Host, test: str, cause: str) -> Result | None:
 
 
 def _identified(lost: Result, host: Host, parameters: str) -> Result | None:
-    from pytest_d4r.replay.rerun import rerun_command
+    from pytest_d4r.run.rerun import rerun_command
 
     if host.compiles:
         known = host.compiles.unjudged(lost.test)

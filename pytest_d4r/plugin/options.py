@@ -7,7 +7,7 @@ from typing import Any
 import pytest
 
 from pytest_d4r.errors import UsageError
-from pytest_d4r.settings import OPTIONS, REPORTS, Option, anchor, grouped
+from pytest_d4r.run.options import OPTIONS, REPORTS, Option, anchor, grouped
 from pytest_d4r.support.suites import suite_path
 
 # Every other fixture of ours uses one of these.

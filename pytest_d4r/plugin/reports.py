@@ -11,9 +11,9 @@ import pytest
 from pytest_d4r.errors import D4rError
 from pytest_d4r.plugin import options
 from pytest_d4r.plugin.host import MODES_THAT_RUN_NOTHING, only_collects
-from pytest_d4r.replay.destinations import INPUT_OPTIONS, check_destinations
 from pytest_d4r.report.files import JUNIT, blank_old_reports, claim_other_files, named_reports
-from pytest_d4r.settings import Settings
+from pytest_d4r.run.destinations import INPUT_OPTIONS, check_destinations
+from pytest_d4r.run.options import Options
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class ReportFiles:
         if not paths:
             return cls({})
         named = options.plain_settings(config, INPUT_OPTIONS, skip_empty=True)
-        inputs = Settings.from_plain(config.rootpath, named)
+        inputs = Options.from_plain(config.rootpath, named)
         check_destinations({f"--d4r-{name}": path for name, path in paths.items()}, inputs)
         return cls(paths, tuple(claim_other_files(paths)))
 

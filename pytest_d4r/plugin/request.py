@@ -7,15 +7,15 @@ from typing import Any
 import pytest
 
 from pytest_d4r.errors import UsageError
+from pytest_d4r.judge.rules import Asked, Bless, Supply
 from pytest_d4r.plugin import options
-from pytest_d4r.replay.supplies import (
+from pytest_d4r.run.options import OPTIONS, REPORTS, Options
+from pytest_d4r.run.supplies import (
     asked_offsets,
     asked_supplies,
     refuse_compiler_options,
     refuse_replay_options,
 )
-from pytest_d4r.settings import OPTIONS, REPORTS, Settings
-from pytest_d4r.verdict.rules import Asked, Bless, Supply
 
 # Options that mean nothing unless a launch is replayed, and those that also need our verdict.
 _NEED_VERDICTS = ("against", "known_failures", "strict", "force_update", "prune")
@@ -87,7 +87,7 @@ class Request:
 
     def refuse_idle_compiler(self, config: pytest.Config) -> None:
         """For a run in which no test uses `d4r_kernel`."""
-        settings = Settings.from_plain(self.root, self.values)
+        settings = Options.from_plain(self.root, self.values)
         refuse_compiler_options(settings, options.typed_names(config))
 
 
@@ -120,7 +120,7 @@ def _offsets(config: pytest.Config, values: dict[str, Any]) -> tuple[str, ...]:
 
 
 def _supplies(config: pytest.Config, values: dict[str, Any]) -> tuple[Supply, ...]:
-    settings = Settings.from_plain(config.rootpath, values)
+    settings = Options.from_plain(config.rootpath, values)
     return asked_supplies(settings, options.typed_names(config), _typed_facts(config))
 
 

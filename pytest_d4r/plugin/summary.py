@@ -6,6 +6,8 @@ from typing import Any
 import pytest
 
 from pytest_d4r.errors import D4rError
+from pytest_d4r.judge.conclude import Conclusion, Ending, conclude, is_whole
+from pytest_d4r.judge.result import Result, in_order
 from pytest_d4r.plugin.host import Host
 from pytest_d4r.plugin.lost import lost_result
 from pytest_d4r.plugin.reports import ReportFiles
@@ -14,8 +16,6 @@ from pytest_d4r.report import text
 from pytest_d4r.report.documents import Report, ShardFacts
 from pytest_d4r.report.files import is_plain_file, write_reports
 from pytest_d4r.report.gallery import Gallery
-from pytest_d4r.verdict.conclude import Conclusion, Ending, conclude, is_whole
-from pytest_d4r.verdict.result import Result, in_order
 
 
 class Summary:
@@ -120,7 +120,7 @@ class Summary:
         host = self._host
         if not is_whole(host.request.asked, self._results, self._ending):
             return
-        from pytest_d4r.replay.upkeep import find_leftovers, missing_part, prune
+        from pytest_d4r.run.upkeep import find_leftovers, missing_part, prune
 
         if part := missing_part(host.settings, host.request.asked.ini_sources):
             if host.settings.prune:

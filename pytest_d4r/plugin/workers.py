@@ -7,7 +7,7 @@ import pytest
 
 from pytest_d4r.errors import D4rError
 from pytest_d4r.plugin.host import Host
-from pytest_d4r.replay.capacity import worker_count
+from pytest_d4r.run.capacity import worker_count
 
 
 def auto_worker_count(config: pytest.Config) -> int | None:

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from pytest_d4r.launch import Array, Tolerance
+from pytest_d4r.model import Array, Tolerance
 
 # By name, mode and scalar type. `ulp` beside `rel` covers results too small to have all digits.
 _BOUNDS = {

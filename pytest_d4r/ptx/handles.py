@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
-from pytest_d4r.launch import Module
+from pytest_d4r.model import Module
 from pytest_d4r.ptx.effects import family, split_operands, types_in
 from pytest_d4r.ptx.parser import ParsedModule, parse
 from pytest_d4r.ptx.syntax import (

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 from functools import lru_cache
 
 from pytest_d4r.errors import InputError
-from pytest_d4r.launch import Module
+from pytest_d4r.model import Module
 from pytest_d4r.ptx.parser import entry_names
 from pytest_d4r.support.cxx_names import cxx_name
 from pytest_d4r.support.tables import listing, suggest

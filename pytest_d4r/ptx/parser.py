@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import cached_property, lru_cache
 
 from pytest_d4r.errors import InputError
-from pytest_d4r.launch import Module
+from pytest_d4r.model import Module
 from pytest_d4r.ptx.declarations import LINKAGES, SPACES, declare, skip_brackets
 from pytest_d4r.ptx.operands import call_operands, integer, operand
 from pytest_d4r.ptx.syntax import Body, Function, Instruction, Name, Operand, Scope, Variable

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from functools import lru_cache
 
-from pytest_d4r.launch import Allocation, Module
+from pytest_d4r.model import Allocation, Module
 from pytest_d4r.ptx.effects import family, followed, split_operands
 from pytest_d4r.ptx.parser import parse
 from pytest_d4r.ptx.rewrite import reachable

@@ -9,11 +9,11 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from pytest_d4r import __version__
+from pytest_d4r.judge.conclude import Ending
+from pytest_d4r.judge.result import Result
+from pytest_d4r.judge.rules import Asked
 from pytest_d4r.report import code, extras, text
 from pytest_d4r.report.gallery import Gallery
-from pytest_d4r.verdict.conclude import Ending
-from pytest_d4r.verdict.result import Result
-from pytest_d4r.verdict.rules import Asked
 
 JSON_VERSION = 1
 _MARKDOWN_ROWS = 100

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from pytest_d4r.verdict.result import Result
+from pytest_d4r.judge.result import Result
 
 LIMIT_COLUMNS = ("envelope of", "output", "limit", "old", "new")
 TIME_COLUMNS = ("launch", "least ms", "median ms")

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from pytest_d4r.errors import InputError
-from pytest_d4r.verdict.result import Result
+from pytest_d4r.judge.result import Result
 
 VERSION = 1
 PICTURE_BYTES = 48 << 20

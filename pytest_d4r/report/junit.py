@@ -1,6 +1,6 @@
 """A result's figures as JUnit properties."""
 
-from pytest_d4r.verdict.result import Result
+from pytest_d4r.judge.result import Result
 
 _OF_RESULT = ("state", "direction", "profile", "compile_seconds", "kernel_seconds")
 _OF_OUTPUT = ("differing", "measured", "max_abs", "max_ulp", "psnr", "nonfinite")

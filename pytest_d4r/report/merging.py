@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from pytest_d4r.errors import InputError
+from pytest_d4r.judge.conclude import Ending, conclude
+from pytest_d4r.judge.result import Result, in_order
+from pytest_d4r.judge.rules import Asked, Supply
 from pytest_d4r.report.documents import JSON_VERSION, Report, ShardFacts
 from pytest_d4r.report.gallery import Gallery
 from pytest_d4r.support import limits
 from pytest_d4r.support.tables import Table, listing
-from pytest_d4r.verdict.conclude import Ending, conclude
-from pytest_d4r.verdict.result import Result, in_order
-from pytest_d4r.verdict.rules import Asked, Supply
 
 _MAY_BE_INFINITE = ("max_abs", "max_ulp", "psnr")
 

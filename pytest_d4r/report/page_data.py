@@ -5,10 +5,10 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from pytest_d4r.judge.result import CodeResult, Result
 from pytest_d4r.report import code, extras, text
 from pytest_d4r.report.documents import Report
 from pytest_d4r.support.demangle import demangle
-from pytest_d4r.verdict.result import CodeResult, Result
 
 _MODULE_COLUMNS = ("verdict", "module", "on", "kernels", "changed")
 

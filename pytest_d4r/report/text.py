@@ -6,13 +6,13 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from pytest_d4r.judge.result import MovementResult, OutputResult, Result
+from pytest_d4r.judge.words import FAILING_STATES, Direction, State
 from pytest_d4r.report import code, extras
 from pytest_d4r.support.counts import agreeing, counted
 from pytest_d4r.support.cxx_names import cxx_name
 from pytest_d4r.support.demangle import demangle
 from pytest_d4r.support.files import safe_name
-from pytest_d4r.verdict.result import MovementResult, OutputResult, Result
-from pytest_d4r.verdict.words import FAILING_STATES, Direction, State
 
 _TABLE_ROWS = 15
 _NOTES_SHOWN = 8

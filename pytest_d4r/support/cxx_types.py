@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from functools import lru_cache
 
-from pytest_d4r.launch import ELEMENTS, Element
+from pytest_d4r.model import ELEMENTS, Element
 
 _LONG_BITS = 8 * ctypes.sizeof(ctypes.c_long)  # device code takes its host's
 _SCALARS = {

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pytest_d4r.launch import Array
+from pytest_d4r.model import Array
 from pytest_d4r.support.threads import map_slices
 
 _STEP = 3 << 20

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from pytest_d4r.build.texture.folder import PASSED, ObjectFolder
-from pytest_d4r.replay.cases import Case
+from pytest_d4r.judge.result import Result
+from pytest_d4r.judge.words import FAILING_STATES, Outcome, State
+from pytest_d4r.run.cases import Case
 from pytest_d4r.support.counts import counted
-from pytest_d4r.verdict.result import Result
-from pytest_d4r.verdict.words import FAILING_STATES, Outcome, State
 
 
 def record_validation(folder: Path, results: Sequence[Result], cases: Sequence[Case]) -> list[str]:

@@ -4,10 +4,10 @@ import subprocess
 import sys
 
 from pytest_d4r.build.texture.builder import TextureBuild
-from pytest_d4r.settings import Settings
+from pytest_d4r.run.options import Options
 
 
-def validate_in_pytest(built: TextureBuild, settings: Settings) -> int:
+def validate_in_pytest(built: TextureBuild, settings: Options) -> int:
     """Returns pytest's exit status."""
     words = [f"--d4r-capture={capture}" for capture in settings.capture]
     words += [f"--d4r-switches={switches}" for switches in settings.switches]

@@ -22,7 +22,7 @@ from typing import Any
 import blake3
 
 from pytest_d4r.errors import InputError
-from pytest_d4r.launch import Module
+from pytest_d4r.model import Module
 from pytest_d4r.support.digests import digest
 from pytest_d4r.support.files import cannot_write
 

@@ -8,9 +8,9 @@ import re
 import struct
 from collections.abc import Iterable, Sequence
 
-from pytest_d4r.binaries.fatbin import MAGIC
-from pytest_d4r.binaries.modules import Binary
-from pytest_d4r.launch import Module
+from pytest_d4r.model import Module
+from pytest_d4r.ptx.binaries.fatbin import MAGIC
+from pytest_d4r.ptx.binaries.modules import Binary
 
 Builds = tuple[Module, ...]  # the PTX of one fatbin, in its order
 

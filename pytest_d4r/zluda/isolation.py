@@ -13,7 +13,7 @@ from pathlib import Path
 from platformdirs import user_cache_path
 
 from pytest_d4r.errors import DeviceError
-from pytest_d4r.launch import Module
+from pytest_d4r.model import Module
 from pytest_d4r.ptx.parser import entry_names
 from pytest_d4r.zluda.database import Cache
 

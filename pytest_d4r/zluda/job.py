@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from pytest_d4r.devices.driver.device import DriverDevice, DriverSetup, DroppedKernels
 from pytest_d4r.errors import DeviceError, UsageError
-from pytest_d4r.launch import Module
+from pytest_d4r.model import Module
 from pytest_d4r.ptx.parser import entry_names
 from pytest_d4r.zluda.database import Cache, Row, module_key, text_key
 from pytest_d4r.zluda.fatbins import Builds, pack

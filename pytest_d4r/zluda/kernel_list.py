@@ -3,9 +3,9 @@
 from collections.abc import Sequence, Set
 from pathlib import Path
 
-from pytest_d4r.binaries.modules import read_binary
 from pytest_d4r.errors import InputError, UsageError
-from pytest_d4r.launch import Module
+from pytest_d4r.model import Module
+from pytest_d4r.ptx.binaries.modules import read_binary
 from pytest_d4r.support.digests import file_sha256
 from pytest_d4r.support.files import safe_name
 from pytest_d4r.support.owned import OwnedFolder

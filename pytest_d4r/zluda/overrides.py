@@ -4,7 +4,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from pytest_d4r.errors import DeviceError, InputError
-from pytest_d4r.launch import Module
+from pytest_d4r.model import Module
 from pytest_d4r.support.files import read_text
 
 KERNEL_LIST = "d4r-kernels.txt"

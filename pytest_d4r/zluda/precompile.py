@@ -15,7 +15,7 @@ from functools import partial
 from pathlib import Path
 
 from pytest_d4r.errors import InputError
-from pytest_d4r.launch import Module
+from pytest_d4r.model import Module
 from pytest_d4r.support import progress
 from pytest_d4r.support.digests import digest
 from pytest_d4r.support.locks import exclusive

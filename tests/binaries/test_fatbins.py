@@ -6,12 +6,12 @@ import lz4.block
 import pytest
 import zstandard
 
-from pytest_d4r.binaries import inspection
-from pytest_d4r.binaries.index import ModuleIndex, find_module
-from pytest_d4r.binaries.inspection import inspect_binary
-from pytest_d4r.binaries.modules import parse_binary
 from pytest_d4r.devices.cpu.program import unsupported
 from pytest_d4r.errors import InputError
+from pytest_d4r.ptx.binaries import inspection
+from pytest_d4r.ptx.binaries.index import ModuleIndex, find_module
+from pytest_d4r.ptx.binaries.inspection import inspect_binary
+from pytest_d4r.ptx.binaries.modules import parse_binary
 from tests import samples
 from tests.helpers import d4r, run, tool
 

@@ -4,8 +4,8 @@ import pytest
 
 from pytest_d4r.bisect.judge import CannotTell, Judge
 from pytest_d4r.errors import DeviceError
-from pytest_d4r.replay.session import open_session
-from pytest_d4r.settings import Settings
+from pytest_d4r.run.options import Options
+from pytest_d4r.run.session import open_session
 from pytest_d4r.zluda.switches import Switches
 
 
@@ -15,9 +15,7 @@ def fail(*_, **__):
 
 
 def test_a_candidate_is_not_good_because_the_good_side_has_stopped(capture, monkeypatch):
-    with open_session(
-        Settings(device="cpu", capture=(capture,), kernel=("mix_kernel",))
-    ) as session:
+    with open_session(Options(device="cpu", capture=(capture,), kernel=("mix_kernel",))) as session:
         good = session.candidate()
         with closing(session.open(good.choice, Switches((("ANY", "1"),)))) as bad:
             monkeypatch.setattr(bad.backend, "run", fail)

@@ -13,7 +13,7 @@ from pytest_d4r.build.compiler import Source
 from pytest_d4r.build.freshness import Depends
 from pytest_d4r.build.jit import Jit
 from pytest_d4r.devices.protocol import DeviceInfo
-from pytest_d4r.recipes.recipe import read_recipe
+from pytest_d4r.sources.recipe.recipe import read_recipe
 from tests.helpers import tool
 
 OLD = "#define VALUE 1234\n"

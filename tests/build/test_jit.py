@@ -12,7 +12,7 @@ from pytest_d4r.build.jit import Jit
 from pytest_d4r.build.passes import Pass
 from pytest_d4r.devices.protocol import DeviceInfo
 from pytest_d4r.errors import BuildError
-from pytest_d4r.settings import Settings
+from pytest_d4r.run.options import Options
 from tests.helpers import d4r, tool, wait_until
 
 CPU = DeviceInfo("cpu", "")
@@ -31,7 +31,7 @@ def sources():
 
 def build(compiler, passes=(), device=CPU, **options):
     return (
-        Jit(Settings(compiler=str(compiler), **options))
+        Jit(Options(compiler=str(compiler), **options))
         .build(Source(Path("k.cu").absolute(), arch=""), passes, device)
         .module.ptx
     )

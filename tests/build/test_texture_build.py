@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from pytest_d4r.build.texture.bitcode import make_linkable
-from pytest_d4r.launch import Module
+from pytest_d4r.model import Module
 from pytest_d4r.zluda.overrides import module_hash
 from tests import doubles, samples
 from tests.helpers import contents, d4r, edit, flip_bit, run_pytest, tool

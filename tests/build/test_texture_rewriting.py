@@ -10,9 +10,9 @@ import pytest
 from pytest_d4r.build.texture.linking import link
 from pytest_d4r.build.texture.recipe import KernelRecipe
 from pytest_d4r.build.texture.rewriting import rewrite
-from pytest_d4r.launch import Module
-from pytest_d4r.sides.choice import DeviceChoice
-from pytest_d4r.sides.kinds import open_device
+from pytest_d4r.model import Module
+from pytest_d4r.run.choice import DeviceChoice
+from pytest_d4r.run.kinds import open_device
 from tests import samples
 from tests.devices.kernels import launch_of
 from tests.helpers import DENOISER, d4r, run, tool

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import pytest
 
-from pytest_d4r.capture.folder import find_captures
-from pytest_d4r.capture.pack.writer import PackWriter
 from pytest_d4r.errors import D4rError
-from pytest_d4r.replay.cases import Inputs
-from pytest_d4r.replay.selection import find_cases
-from pytest_d4r.settings import Settings
+from pytest_d4r.run.cases import Inputs
+from pytest_d4r.run.options import Options
+from pytest_d4r.run.selection import find_cases
+from pytest_d4r.sources.capture.folder import find_captures
+from pytest_d4r.sources.pack.writer import PackWriter
 from tests import samples
 from tests.helpers import d4r
 
@@ -19,7 +19,7 @@ LAUNCH = "replay/replay-000998-blend_kernel"
 
 
 def remarks(*paths):
-    settings = Settings(capture=tuple(Path(each).absolute() for each in paths))
+    settings = Options(capture=tuple(Path(each).absolute() for each in paths))
     return [line.replace(f"{Path.cwd()}/", "") for line in find_cases(Inputs(settings))[1]]
 
 

@@ -7,11 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from pytest_d4r.capture.folder import Capture, find_captures
-from pytest_d4r.capture.launches import LaunchWriter, read_launch
-from pytest_d4r.compare.identity import launch_digest
 from pytest_d4r.errors import InputError, UnprovenError
-from pytest_d4r.launch import (
+from pytest_d4r.judge.identity import launch_digest
+from pytest_d4r.model import (
     ELEMENTS,
     FORMATS,
     Blob,
@@ -23,10 +21,12 @@ from pytest_d4r.launch import (
     Tolerance,
     Window,
 )
-from pytest_d4r.launch.builder import LaunchBuilder
-from pytest_d4r.launch.consistency import inconsistencies
-from pytest_d4r.replay.cases import Inputs
-from pytest_d4r.settings import Settings
+from pytest_d4r.model.builder import LaunchBuilder
+from pytest_d4r.model.consistency import inconsistencies
+from pytest_d4r.run.cases import Inputs
+from pytest_d4r.run.options import Options
+from pytest_d4r.sources.capture.folder import Capture, find_captures
+from pytest_d4r.sources.capture.launches import LaunchWriter, read_launch
 from tests.helpers import d4r
 
 ROOT = Path("capture")
@@ -75,7 +75,7 @@ def writer():
 
 def load():
     capture = Capture(ROOT)
-    return Inputs(Settings()).load(capture, capture.entries[-1])
+    return Inputs(Options()).load(capture, capture.entries[-1])
 
 
 def without_data(launch):

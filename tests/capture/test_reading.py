@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 from pytest_d4r.errors import InputError, UsageError
-from pytest_d4r.replay.examination import Examination
-from pytest_d4r.replay.results import result_of
-from pytest_d4r.replay.session import open_session
-from pytest_d4r.settings import OPTIONS, Settings, anchor
-from pytest_d4r.verdict.outcome import outcome
+from pytest_d4r.judge.outcome import outcome
+from pytest_d4r.run.examination import Examination
+from pytest_d4r.run.options import OPTIONS, Options, anchor
+from pytest_d4r.run.results import result_of
+from pytest_d4r.run.session import open_session
 from tests import samples
 from tests.helpers import edit, flip_bit
 
@@ -22,7 +22,7 @@ FOLDER = "replay/replay-000999-mix_kernel"
 def results(path, **options):
     """By sequence number, as the plugin reaches them."""
     found = {}
-    settings = Settings(capture=(Path(path).absolute(),), device="cpu", **options)
+    settings = Options(capture=(Path(path).absolute(),), device="cpu", **options)
     with open_session(settings) as session:
         for case in session.plan.cases:
             examination = Examination(session, case, session.candidate())

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from pytest_d4r.capture import log
-from pytest_d4r.capture.folder import Capture
-from pytest_d4r.capture.launches import LaunchWriter
 from pytest_d4r.cli import inspect, main
+from pytest_d4r.sources.capture import log
+from pytest_d4r.sources.capture.folder import Capture
+from pytest_d4r.sources.capture.launches import LaunchWriter
 from tests import samples
 from tests.helpers import ROOT, contents, d4r, edit, run_pytest
 
@@ -103,7 +103,7 @@ def test_a_pack_that_could_not_be_read_replaces_nothing(monkeypatch):
     record("--pack").expect(0)
     before = contents(OUT)
     samples.write_bridge("source", dict.fromkeys(range(8, 11), "mix_kernel"))
-    monkeypatch.setattr("pytest_d4r.capture.pack.layout.compress", lambda _: b"no frame")
+    monkeypatch.setattr("pytest_d4r.sources.pack.layout.compress", lambda _: b"no frame")
     record("--replace", "--pack").expect(2, "could not be read back")
     assert contents(OUT) == before
 

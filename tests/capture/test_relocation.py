@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from pytest_d4r.launch import FORMATS, Allocation, Blob, Handle, ImageShape, Launch, Module, Pointer
-from pytest_d4r.launch.relocation import Relocation
+from pytest_d4r.model import FORMATS, Allocation, Blob, Handle, ImageShape, Launch, Module, Pointer
+from pytest_d4r.model.relocation import Relocation
 
 ADDRESSES = {0: 0x9000, 1: 0x5000}
 

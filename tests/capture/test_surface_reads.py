@@ -7,13 +7,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from pytest_d4r.capture.facts import LaunchFacts
-from pytest_d4r.capture.folder import Capture
-from pytest_d4r.capture.reader import LaunchReader, Supplies
-from pytest_d4r.capture.surfaces import check_surface_reads
 from pytest_d4r.errors import UnprovenError
-from pytest_d4r.launch import Module
+from pytest_d4r.model import Module
 from pytest_d4r.ptx.handles import image_reads
+from pytest_d4r.sources.capture.facts import LaunchFacts
+from pytest_d4r.sources.capture.folder import Capture
+from pytest_d4r.sources.capture.reader import LaunchReader, Supplies
+from pytest_d4r.sources.capture.surfaces import check_surface_reads
 from tests import samples
 from tests.helpers import edit, run_pytest
 

@@ -5,11 +5,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from pytest_d4r.capture.rust_arrays import read_array
 from pytest_d4r.errors import UsageError
-from pytest_d4r.offline.units import find_units
-from pytest_d4r.replay.plan import Plan
-from pytest_d4r.settings import Settings
+from pytest_d4r.run.options import Options
+from pytest_d4r.run.plan import Plan
+from pytest_d4r.run.units import find_units
+from pytest_d4r.sources.capture.rust_arrays import read_array
 from tests import samples
 from tests.helpers import contents, run_pytest
 
@@ -86,7 +86,7 @@ def test_a_trace_gives_modules_and_no_launches():
     (folder / "module_0001_01.elf").write_bytes(b"\x7fELF")
     (folder / "module_0001_02.ptx").write_text(samples.HEAD + WARP)
     for path in (folder, folder.parent):
-        units, _ = find_units(Plan.of(Settings(capture=(path,), compile_only="gfx1100")))
+        units, _ = find_units(Plan.of(Options(capture=(path,), compile_only="gfx1100")))
         assert [each.kernels for each in units] == [["lanes"]]
         with pytest.raises(UsageError, match=r"from zluda_trace.*`d4r capture`"):
-            _ = Plan.of(Settings(capture=(path,))).cases
+            _ = Plan.of(Options(capture=(path,))).cases

@@ -4,7 +4,7 @@ import os
 import random
 from functools import cache
 
-from pytest_d4r.launch import FORMATS
+from pytest_d4r.model import FORMATS
 from tests.compare import oracle
 from tests.compare.oracle import TYPES, UNWRITTEN, Allowance, Float
 from tests.compare.scenes import Image, Scene, Span

@@ -5,11 +5,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from pytest_d4r.compare.bounds import Envelope
-from pytest_d4r.compare.identity import launch_digest
-from pytest_d4r.compare.outputs import array_digest
-from pytest_d4r.launch import Blob, Module, Pointer, Sampler, Texture
-from pytest_d4r.launch.model import Handle, Window
+from pytest_d4r.judge.bounds import Envelope
+from pytest_d4r.judge.identity import launch_digest
+from pytest_d4r.judge.outputs import array_digest
+from pytest_d4r.model import Blob, Module, Pointer, Sampler, Texture
+from pytest_d4r.model.launch import Handle, Window
 from pytest_d4r.support.digests import digest
 from tests.compare.oracle import UNWRITTEN
 from tests.compare.scenes import Image, Scene, Span, stored_envelope

@@ -8,10 +8,10 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from pytest_d4r.compare.movement import movements
-from pytest_d4r.launch import ELEMENTS, Allocation, Blob, Region
-from pytest_d4r.verdict.outcome import outcome
-from pytest_d4r.verdict.rules import Bless
+from pytest_d4r.judge.movement import movements
+from pytest_d4r.judge.outcome import outcome
+from pytest_d4r.judge.rules import Bless
+from pytest_d4r.model import ELEMENTS, Allocation, Blob, Region
 from tests.compare import oracle
 from tests.compare.chance import ALLOWANCES, SUBJECTS, Chance, edges, scenes
 from tests.compare.oracle import TYPES, UNWRITTEN
@@ -210,7 +210,7 @@ def test_a_movement_is_the_same_however_the_work_is_cut_up(seed):
     expected[chance.randrange(20)] = 0x50
     scene = Scene([Span("e4m3", expected)])
     whole = scene.movements([old], [new])
-    with mock.patch("pytest_d4r.compare.movement._PIECE", 3):
+    with mock.patch("pytest_d4r.judge.movement._PIECE", 3):
         assert scene.movements([old], [new]) == whole
 
 

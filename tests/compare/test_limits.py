@@ -9,10 +9,10 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from pytest_d4r.compare import metrics
-from pytest_d4r.launch import ELEMENTS, Tolerance
-from pytest_d4r.verdict.outcome import outcome
-from pytest_d4r.verdict.rules import Bless
+from pytest_d4r.judge import metrics
+from pytest_d4r.judge.outcome import outcome
+from pytest_d4r.judge.rules import Bless
+from pytest_d4r.model import ELEMENTS, Tolerance
 from tests.compare import oracle
 from tests.compare.chance import EFFORT, SUBJECTS, Chance, edges, scenes
 from tests.compare.oracle import INFINITE, UNWRITTEN, Allowance

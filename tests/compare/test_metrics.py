@@ -3,8 +3,8 @@ import math
 import numpy as np
 import pytest
 
-from pytest_d4r.compare.metrics import measure
-from pytest_d4r.launch import ELEMENTS, Tolerance
+from pytest_d4r.judge.metrics import measure
+from pytest_d4r.model import ELEMENTS, Tolerance
 
 
 def measured(name, expected, actual, **options):

@@ -7,13 +7,13 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from pytest_d4r.compare.masks import SECOND_FILL, Produced
-from pytest_d4r.compare.movement import movements
-from pytest_d4r.compare.outputs import compare
-from pytest_d4r.compare.parts import SurfacePart
-from pytest_d4r.compare.places import extent
-from pytest_d4r.compare.spans import layout, spans
-from pytest_d4r.launch import ELEMENTS, FORMATS, Allocation, Blob, ImageShape, Pointer, Region
+from pytest_d4r.judge.masks import SECOND_FILL, Produced
+from pytest_d4r.judge.movement import movements
+from pytest_d4r.judge.outputs import compare
+from pytest_d4r.judge.parts import SurfacePart
+from pytest_d4r.judge.places import extent
+from pytest_d4r.judge.spans import layout, spans
+from pytest_d4r.model import ELEMENTS, FORMATS, Allocation, Blob, ImageShape, Pointer, Region
 from tests.compare.chance import Chance
 from tests.compare.oracle import UNWRITTEN, Allowance
 from tests.compare.scenes import Image, Scene, Span, launch_of, produced_of
@@ -334,6 +334,6 @@ def test_a_large_output_s_typical_value_is_sampled_from_every_channel():
     expected = [4, 16, 16, 16] * 8
     expected[1] = 0
     wrong = [4, 8, *expected[2:]]
-    with mock.patch("pytest_d4r.compare.movement._SAMPLE", 8):
+    with mock.patch("pytest_d4r.judge.movement._SAMPLE", 8):
         (movement,) = Scene([Span("u8", expected)]).movements([expected], [wrong])
     assert movement.largest_rise == 0.5

@@ -7,7 +7,7 @@ from contextlib import closing
 import numpy as np
 
 from pytest_d4r.devices.driver.device import DriverDevice, DriverSetup
-from pytest_d4r.launch import Allocation, Blob, Launch, Module, Pointer
+from pytest_d4r.model import Allocation, Blob, Launch, Module, Pointer
 from tests.samples import HEAD
 
 INCREMENT = "ld.global.u32 r, [at]; add.u32 r, r, 1; st.global.u32 [at+4], r;"

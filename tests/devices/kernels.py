@@ -3,7 +3,7 @@
 import numpy as np
 
 from pytest_d4r.devices.cpu.device import CpuDevice
-from pytest_d4r.launch import Allocation, Blob, Launch, Module, Pointer
+from pytest_d4r.model import Allocation, Blob, Launch, Module, Pointer
 from tests.samples import HEAD
 
 FIRST_LINE = 9

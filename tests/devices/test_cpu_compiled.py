@@ -11,7 +11,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from pytest_d4r.capture.folder import Capture
 from pytest_d4r.devices.cpu import compiled
 from pytest_d4r.devices.cpu.batch import Lanes
 from pytest_d4r.devices.cpu.compiled import building
@@ -22,8 +21,9 @@ from pytest_d4r.devices.cpu.numerics import sfu
 from pytest_d4r.devices.cpu.numerics.formats import F16, F32, FLOAT_FORMATS
 from pytest_d4r.devices.cpu.program import rule_for
 from pytest_d4r.errors import DeviceError
-from pytest_d4r.replay.cases import Inputs
-from pytest_d4r.settings import Settings
+from pytest_d4r.run.cases import Inputs
+from pytest_d4r.run.options import Options
+from pytest_d4r.sources.capture.folder import Capture
 from tests.devices.kernels import launch_of, run_words
 from tests.helpers import ROOT, tool
 
@@ -342,7 +342,7 @@ def test_the_denoiser_calls_every_loop(libraries, monkeypatch):
     monkeypatch.setattr(compiled, "loops", Spy)
     capture = Capture(ROOT / "captures" / "denoiser")
     for entry in capture.entries[3:6]:
-        CpuDevice(cores=1).run(Inputs(Settings()).load(capture, entry))
+        CpuDevice(cores=1).run(Inputs(Options()).load(capture, entry))
     assert called == {name for name in vars(Loops) if name[0] != "_"} - {"has_avx2", "mark"}
 
 
@@ -356,7 +356,7 @@ def test_numpy_alone_gives_nvidias_bits(monkeypatch):
         capture = Capture(ROOT / "captures" / name)
         for entry in capture.entries:
             if entry.frame == 1 and any(word in entry.kernel for word in wanted):
-                launch = Inputs(Settings()).load(capture, entry)
+                launch = Inputs(Options()).load(capture, entry)
                 outputs = device.run(launch)
                 for each in launch.allocations:
                     if each.expected:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from pytest_d4r.devices.cpu.device import CpuDevice
-from pytest_d4r.launch import Allocation, Blob, Launch, Module, Pointer
+from pytest_d4r.model import Allocation, Blob, Launch, Module, Pointer
 from tests.helpers import run, tool
 
 SOURCE = """

@@ -15,8 +15,8 @@ from pytest_d4r.devices.cpu.footprint import Footprint
 from pytest_d4r.devices.cpu.grid import Grid
 from pytest_d4r.devices.cpu.mailbox import Mailbox
 from pytest_d4r.errors import DeviceError
-from pytest_d4r.launch import FORMATS, Blob, ImageShape, Sampler, Surface, Texture
-from pytest_d4r.launch.model import Window
+from pytest_d4r.model import FORMATS, Blob, ImageShape, Sampler, Surface, Texture
+from pytest_d4r.model.launch import Window
 from tests.devices import kernels
 
 BLOCKS = 7  # two on each of the first two cores, and three on the third

@@ -8,7 +8,7 @@ import pytest
 
 from pytest_d4r.devices.cpu.device import CpuDevice
 from pytest_d4r.errors import DeviceError
-from pytest_d4r.launch import Module
+from pytest_d4r.model import Module
 from tests.devices.kernels import launch_of, run_words
 
 

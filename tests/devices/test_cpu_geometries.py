@@ -5,9 +5,9 @@ import pytest
 
 from pytest_d4r.devices.cpu.device import CpuDevice
 from pytest_d4r.errors import DeviceError
-from pytest_d4r.launch import FORMATS, ImageShape, Module, Sampler
-from pytest_d4r.launch.builder import LaunchBuilder
-from pytest_d4r.launch.model import Window
+from pytest_d4r.model import FORMATS, ImageShape, Module, Sampler
+from pytest_d4r.model.builder import LaunchBuilder
+from pytest_d4r.model.launch import Window
 from tests.samples import HEAD
 
 F32 = FORMATS[32]

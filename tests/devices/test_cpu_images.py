@@ -7,7 +7,7 @@ import pytest
 
 from pytest_d4r.devices.cpu.device import CpuDevice
 from pytest_d4r.errors import DeviceError
-from pytest_d4r.launch import FORMATS, Blob, ImageShape, Surface
+from pytest_d4r.model import FORMATS, Blob, ImageShape, Surface
 from tests.devices.kernels import launch_of
 
 INTEGERS = np.array([[0, 1, 3, 4, -1, 2, 2, 1], [0, 2, 3, 0, 1, 4, -1, 1]], np.int32)

@@ -14,8 +14,8 @@ from pytest_d4r.devices.cpu import device
 from pytest_d4r.devices.cpu.device import CpuDevice
 from pytest_d4r.errors import DeviceError
 from pytest_d4r.ptx.variables import unset_variables
-from pytest_d4r.sides.choice import DeviceChoice
-from pytest_d4r.sides.kinds import open_device
+from pytest_d4r.run.choice import DeviceChoice
+from pytest_d4r.run.kinds import open_device
 from tests.devices import kernels
 from tests.helpers import tool
 

@@ -7,8 +7,8 @@ import pytest
 
 from pytest_d4r.devices.cpu.device import CpuDevice
 from pytest_d4r.errors import DeviceError
-from pytest_d4r.launch import Allocation, Blob, Module, Pointer
-from pytest_d4r.launch.builder import LaunchBuilder, address_of
+from pytest_d4r.model import Allocation, Blob, Module, Pointer
+from pytest_d4r.model.builder import LaunchBuilder, address_of
 from tests.devices.kernels import launch_of, run_words
 from tests.samples import HEAD
 

@@ -7,7 +7,7 @@ import pytest
 from pytest_d4r.devices.driver.device import DroppedKernels
 from pytest_d4r.devices.driver.features import MissingFeature
 from pytest_d4r.errors import DeviceError
-from pytest_d4r.launch import FORMATS, Blob, ImageShape, Sampler, Surface, Texture
+from pytest_d4r.model import FORMATS, Blob, ImageShape, Sampler, Surface, Texture
 from tests.devices.driver_launches import device_on, launch_of, words_of
 
 TEXEL = ImageShape(1, 1, 1, FORMATS[32])

@@ -8,9 +8,9 @@ import pytest
 
 from pytest_d4r.devices.driver import transfers
 from pytest_d4r.errors import DeviceError
-from pytest_d4r.launch import FORMATS, Blob, ImageShape, Module, Pointer, Sampler, Window
-from pytest_d4r.launch.builder import LaunchBuilder, address_of
-from pytest_d4r.launch.model import ADDRESS_MODES
+from pytest_d4r.model import FORMATS, Blob, ImageShape, Module, Pointer, Sampler, Window
+from pytest_d4r.model.builder import LaunchBuilder, address_of
+from pytest_d4r.model.launch import ADDRESS_MODES
 from tests import doubles
 from tests.devices.driver_launches import device_on
 

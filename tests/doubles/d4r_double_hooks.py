@@ -215,7 +215,7 @@ def _translate(image, fault):
 
 
 def variable_size(text, name):
-    from pytest_d4r.launch import Module
+    from pytest_d4r.model import Module
     from pytest_d4r.ptx.parser import parse
 
     variable = parse(Module(text.decode(), _ORIGIN)).scope.variables.get(name.decode())
@@ -239,7 +239,7 @@ def run_kernel(*arguments):
 def _run_kernel(text_address, name, shape, parameters, objects, count):
     from d4r_double_launch import HostLaunch
 
-    from pytest_d4r.launch import Module
+    from pytest_d4r.model import Module
     from pytest_d4r.ptx.parser import parse
 
     text = ctypes.string_at(text_address)

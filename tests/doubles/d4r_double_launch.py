@@ -5,7 +5,7 @@ from ctypes import POINTER, Structure, c_char_p, c_float, c_size_t
 
 import numpy as np
 
-from pytest_d4r import launch as model
+from pytest_d4r import model
 from pytest_d4r.devices.cpu.device import CpuDevice
 
 MEMORY, TEXTURE, SURFACE, VARIABLE = 1, 2, 3, 4

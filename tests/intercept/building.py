@@ -4,8 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from pytest_d4r.capture.folder import Capture
-from pytest_d4r.capture.launches import read_launch
+from pytest_d4r.sources.capture.folder import Capture
+from pytest_d4r.sources.capture.launches import read_launch
 from tests import doubles
 from tests.helpers import tool
 

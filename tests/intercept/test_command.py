@@ -8,12 +8,12 @@ from pathlib import Path
 
 import pytest
 
-from pytest_d4r.capture.pack.writer import PackWriter
 from pytest_d4r.devices.protocol import DeviceInfo
 from pytest_d4r.errors import UsageError
 from pytest_d4r.intercept import capturing, checking
 from pytest_d4r.intercept.recorder import NOT_REPLAYED
-from pytest_d4r.launch import Outputs
+from pytest_d4r.model import Outputs
+from pytest_d4r.sources.pack.writer import PackWriter
 from tests.helpers import D4R, contents, d4r, wait_until
 from tests.intercept.building import launches_in
 

@@ -7,7 +7,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from pytest_d4r.launch import FIRST_INDIRECT
+from pytest_d4r.model import FIRST_INDIRECT
 from tests.helpers import Done, d4r, run_pytest
 from tests.intercept.building import compile_kernels, launches_in
 

@@ -10,7 +10,7 @@ from pytest_d4r.intercept.modules import Image
 from pytest_d4r.intercept.regions import with_types
 from pytest_d4r.intercept.targets import capability, lowered
 from pytest_d4r.intercept.trimming import LARGE_BYTES, trimmed
-from pytest_d4r.launch import Allocation, Blob, Module, Pointer
+from pytest_d4r.model import Allocation, Blob, Module, Pointer
 
 
 def origin(gpu="a GPU", sm=90, version=13000):

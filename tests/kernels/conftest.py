@@ -4,8 +4,8 @@ import pytest
 
 from pytest_d4r.kernels import KernelFactory
 from pytest_d4r.kernels.running import CallRunner, Journals
-from pytest_d4r.replay.session import open_session
-from pytest_d4r.settings import Settings
+from pytest_d4r.run.options import Options
+from pytest_d4r.run.session import open_session
 
 
 @pytest.fixture(scope="session")
@@ -25,7 +25,7 @@ def factory(builds, journals):
 
         def make(**options):
             options = {"device": "cpu", "compiler": "nvrtc", "cache_dir": builds} | options
-            session = sessions.enter_context(open_session(Settings(**options)))
+            session = sessions.enter_context(open_session(Options(**options)))
             return KernelFactory(CallRunner(session, session.candidate(), journals))
 
         yield make

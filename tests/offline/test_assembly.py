@@ -2,9 +2,9 @@
 
 import subprocess
 
-from pytest_d4r.binaries.amdgpu import parse_code_object
-from pytest_d4r.compare.code import changed_kernels
-from pytest_d4r.offline.assembly import read_kernels, target_of
+from pytest_d4r.devices.compiler.assembly import read_kernels, target_of
+from pytest_d4r.judge.code import changed_kernels
+from pytest_d4r.ptx.binaries.amdgpu import parse_code_object
 from tests.helpers import tool
 
 SOURCE = """

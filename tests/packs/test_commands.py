@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from pytest_d4r.capture.pack.writer import PackWriter
+from pytest_d4r.sources.pack.writer import PackWriter
 from tests import samples
 from tests.helpers import ROOT, contents, d4r, flip_bit, run_pytest
 

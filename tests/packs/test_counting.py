@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from pytest_d4r.compare import metrics
-from pytest_d4r.launch import ELEMENTS
+from pytest_d4r.judge import metrics
+from pytest_d4r.model import ELEMENTS
 
 
 @pytest.mark.parametrize("sorts_fast", [False, True])

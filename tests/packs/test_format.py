@@ -10,8 +10,8 @@ import zstandard
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from pytest_d4r.capture.pack.reader import PackStore
 from pytest_d4r.errors import InputError
+from pytest_d4r.sources.pack.reader import PackStore
 
 PACK = Path("capture.d4rpack")
 BLOCK = 1 << 20

@@ -10,12 +10,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from pytest_d4r.capture.pack.reader import PackStore
-from pytest_d4r.capture.pack.writer import PackWriter
-from pytest_d4r.compare.masks import Produced
-from pytest_d4r.compare.outputs import compare
 from pytest_d4r.errors import DeviceError, InputError
-from pytest_d4r.launch import FORMATS, Allocation, ImageShape, Launch, Module, Pointer, Surface
+from pytest_d4r.judge.masks import Produced
+from pytest_d4r.judge.outputs import compare
+from pytest_d4r.model import FORMATS, Allocation, ImageShape, Launch, Module, Pointer, Surface
+from pytest_d4r.sources.pack.reader import PackStore
+from pytest_d4r.sources.pack.writer import PackWriter
 from tests import doubles
 from tests.devices.driver_launches import device_on
 from tests.helpers import flip_bit, tool

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from pytest_d4r.errors import DeviceError
-from pytest_d4r.launch import Allocation, Blob
+from pytest_d4r.model import Allocation, Blob
 from tests import samples
 from tests.devices.driver_launches import INCREMENT, device_on, launch_of, words_of
 from tests.helpers import d4r, flip_bit, run_pytest

@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 import xxhash
 
-from pytest_d4r.capture.pack import layout
-from pytest_d4r.capture.pack.reader import PackStore
-from pytest_d4r.capture.pack.writer import PackWriter
-from pytest_d4r.capture.store import open_blob
 from pytest_d4r.errors import UsageError
-from pytest_d4r.launch import Blob, FileBlob
+from pytest_d4r.model import Blob, FileBlob
+from pytest_d4r.sources.capture.store import open_blob
+from pytest_d4r.sources.pack import layout
+from pytest_d4r.sources.pack.reader import PackStore
+from pytest_d4r.sources.pack.writer import PackWriter
 
 PACK = Path("capture.d4rpack")
 BLOCK = 1 << 20
@@ -99,7 +99,7 @@ def test_a_kill_at_any_byte_keeps_what_was_committed():
 
 _WRITES_FOR_EVER = """
 import itertools, pathlib, sys
-from pytest_d4r.capture.pack.writer import PackWriter
+from pytest_d4r.sources.pack.writer import PackWriter
 pack = PackWriter(pathlib.Path("capture.d4rpack"))
 for number in itertools.count():
     for side in ("before", "after"):

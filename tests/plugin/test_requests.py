@@ -9,8 +9,8 @@ from xml.etree import ElementTree
 import pytest
 
 from pytest_d4r.errors import UsageError
-from pytest_d4r.replay.destinations import INPUT_OPTIONS, check_destinations
-from pytest_d4r.settings import OPTIONS, Settings, anchor
+from pytest_d4r.run.destinations import INPUT_OPTIONS, check_destinations
+from pytest_d4r.run.options import OPTIONS, Options, anchor
 from tests import samples
 from tests.helpers import DENOISER, contents, d4r, flip_bit, run_forked, run_pytest
 
@@ -136,7 +136,7 @@ def test_a_launch_that_is_lost_with_its_worker_is_an_error_in_every_report(captu
         "import os\ndef pytest_runtest_call(item):\n"
         "    if '000999' in item.nodeid:\n        os._exit(9)\n"
         # A worker would fail if it took the shard's digest itself, which is the controller's job.
-        "def pytest_configure(config):\n    from pytest_d4r.replay import run_identity\n"
+        "def pytest_configure(config):\n    from pytest_d4r.run import run_identity\n"
         "    if hasattr(config, 'workerinput'):\n        run_identity.launches_digest = None\n"
     )
     reports = "--d4r-markdown=out.md", "--d4r-html=out.html", "--d4r-shard=1/1"
@@ -180,7 +180,7 @@ def test_no_report_replaces_a_file_that_any_option_names(capture):
     for given, output in cases:
         assert set(given) <= set(INPUT_OPTIONS)
         plain = {name: anchor(OPTIONS[name], value, Path.cwd()) for name, value in given.items()}
-        settings = Settings.from_plain(Path.cwd(), plain)
+        settings = Options.from_plain(Path.cwd(), plain)
         with pytest.raises(UsageError, match="which stays as it is"):
             check_destinations({"--junitxml": Path(output).absolute()}, settings)
     run_forked(CAPTURE, CPU, "--junitxml=old.hpp").expect(4, "which is not XML")

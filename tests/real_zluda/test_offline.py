@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from pytest_d4r.launch import Module
-from pytest_d4r.offline.compilers import find_compiler
-from pytest_d4r.offline.compiling import CachedCompiler
+from pytest_d4r.devices.compiler.compilers import find_compiler
+from pytest_d4r.devices.compiler.compiling import CachedCompiler
+from pytest_d4r.model import Module
 from pytest_d4r.zluda.switches import Switches
 from tests.helpers import ROOT, run_pytest
 from tests.offline.corpus import HEAD, MODULES, build_compiler, kernel, module

@@ -6,10 +6,10 @@ import pytest
 
 from pytest_d4r.devices.cpu.device import CpuDevice
 from pytest_d4r.errors import D4rError
-from pytest_d4r.recipes.recipe import find_recipes
-from pytest_d4r.replay.cases import Inputs
-from pytest_d4r.replay.recipe_cases import RecipeLaunches
-from pytest_d4r.settings import Settings
+from pytest_d4r.run.cases import Inputs
+from pytest_d4r.run.options import Options
+from pytest_d4r.run.recipe_cases import RecipeLaunches
+from pytest_d4r.sources.recipe.recipe import find_recipes
 from tests import samples
 from tests.helpers import contents, d4r, edit, flip_bit, run_pytest
 
@@ -43,7 +43,7 @@ def recipe():
 
 
 def launches(path):
-    return [case.load(CpuDevice()) for case in RecipeLaunches(path, Inputs(Settings())).cases]
+    return [case.load(CpuDevice()) for case in RecipeLaunches(path, Inputs(Options())).cases]
 
 
 def test_a_matrix_expands_and_launches_chain(recipe):

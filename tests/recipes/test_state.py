@@ -5,14 +5,14 @@ from pathlib import Path
 
 import pytest
 
-from pytest_d4r.capture.folder import Capture
-from pytest_d4r.compare.masks import Produced
-from pytest_d4r.compare.outputs import compare
 from pytest_d4r.devices.cpu.device import CpuDevice
 from pytest_d4r.errors import InputError
-from pytest_d4r.replay.cases import Inputs
-from pytest_d4r.replay.recipe_cases import RecipeLaunches
-from pytest_d4r.settings import Settings
+from pytest_d4r.judge.masks import Produced
+from pytest_d4r.judge.outputs import compare
+from pytest_d4r.run.cases import Inputs
+from pytest_d4r.run.options import Options
+from pytest_d4r.run.recipe_cases import RecipeLaunches
+from pytest_d4r.sources.capture.folder import Capture
 from tests import samples
 from tests.helpers import d4r, edit
 
@@ -62,7 +62,7 @@ def differing(launch):
 
 
 def results(recipe="r.toml"):
-    cases = RecipeLaunches(Path(recipe).absolute(), Inputs(Settings())).cases
+    cases = RecipeLaunches(Path(recipe).absolute(), Inputs(Options())).cases
     return [differing(case.load(CpuDevice())) for case in cases]
 
 
@@ -130,7 +130,7 @@ def test_a_recording_replays_serves_as_expect_and_is_recorded_again():
     d4r("record", "first", "second", "--device=cpu", "--pack").expect(0)
     shutil.rmtree("first")
     capture = Capture(Path("second"))
-    launches = [Inputs(Settings()).load(capture, entry) for entry in capture.entries]
+    launches = [Inputs(Options()).load(capture, entry) for entry in capture.entries]
     assert [differing(each) for each in launches] == [[]] * 4
     assert launches[1].allocations[1].expected.array.view("u4").tolist() == [22]
     recipe = Path("r.toml")

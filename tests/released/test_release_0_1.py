@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from pytest_d4r.settings import OPTIONS
+from pytest_d4r.run.options import OPTIONS
 from tests.helpers import contents, d4r, run_forked, run_pytest
 
 HERE = Path(__file__).parent

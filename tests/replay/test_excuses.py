@@ -6,10 +6,10 @@ import pytest
 
 from pytest_d4r.devices.cpu.device import CpuDevice
 from pytest_d4r.errors import DeviceError
-from pytest_d4r.replay.examination import Examination
-from pytest_d4r.replay.session import open_session
-from pytest_d4r.settings import Settings
-from pytest_d4r.verdict.outcome import outcome
+from pytest_d4r.judge.outcome import outcome
+from pytest_d4r.run.examination import Examination
+from pytest_d4r.run.options import Options
+from pytest_d4r.run.session import open_session
 from tests import samples
 from tests.helpers import d4r, flip_bit, run_forked
 
@@ -54,7 +54,7 @@ reference = "reference.py:store"
 def first_verdict(monkeypatch, run, **options):
     """`run` is a test double of the devices, which is told whether the candidate is running."""
     real_run = CpuDevice.run
-    with open_session(Settings(device="cpu", against="cpu:nearest", **options)) as session:
+    with open_session(Options(device="cpu", against="cpu:nearest", **options)) as session:
         candidate, baseline = session.sides()
         # The two would otherwise count as one side.
         monkeypatch.setattr(type(candidate), "runs_as", lambda *_: False)

@@ -6,14 +6,14 @@ from pathlib import Path
 
 import pytest
 
-from pytest_d4r.capture import contents
-from pytest_d4r.capture.folder import Capture
-from pytest_d4r.capture.saving import save_recording
-from pytest_d4r.launch import Module
-from pytest_d4r.launch.builder import LaunchBuilder
-from pytest_d4r.replay.plan import Plan
-from pytest_d4r.replay.run_identity import launches_digest, run_identity
-from pytest_d4r.settings import OPTIONS, Settings, anchor
+from pytest_d4r.model import Module
+from pytest_d4r.model.builder import LaunchBuilder
+from pytest_d4r.run.options import OPTIONS, Options, anchor
+from pytest_d4r.run.plan import Plan
+from pytest_d4r.run.run_identity import launches_digest, run_identity
+from pytest_d4r.sources.capture import contents
+from pytest_d4r.sources.capture.folder import Capture
+from pytest_d4r.sources.capture.saving import save_recording
 from tests import samples
 from tests.helpers import d4r, flip_bit
 
@@ -67,7 +67,7 @@ GIVEN = {
 
 def identity(given):
     plain = {name: anchor(OPTIONS[name], value, Path.cwd()) for name, value in given.items()}
-    plan = Plan.of(Settings.from_plain(Path.cwd(), plain))
+    plan = Plan.of(Options.from_plain(Path.cwd(), plain))
     return run_identity(plan, [launches_digest(plan)], [])
 
 

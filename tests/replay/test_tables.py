@@ -7,9 +7,9 @@ import pytest
 from pytest_d4r.report.documents import Report
 from pytest_d4r.report.files import _FORMATS
 from pytest_d4r.report.gallery import Gallery
-from pytest_d4r.settings import _NEVER_PATHS, REPORTS, grouped
-from pytest_d4r.sides.choice import DeviceChoice
-from pytest_d4r.sides.kinds import KINDS
+from pytest_d4r.run.choice import DeviceChoice
+from pytest_d4r.run.kinds import KINDS
+from pytest_d4r.run.options import _NEVER_PATHS, REPORTS, grouped
 
 
 def test_every_report_has_an_option_and_a_format():

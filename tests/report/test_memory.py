@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from pytest_d4r.launch import ELEMENTS, Pointer, Region
+from pytest_d4r.model import ELEMENTS, Pointer, Region
 from tests.report import runs
 
 SHAPES = """(shapes) => shapes.map((shape) => ({

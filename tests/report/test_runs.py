@@ -6,12 +6,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from pytest_d4r.capture.launches import LaunchWriter
-from pytest_d4r.compare.parts import SurfacePart
 from pytest_d4r.errors import DeviceError
-from pytest_d4r.launch import ELEMENTS, FORMATS, Blob, ImageShape, Module, Outputs, Region
-from pytest_d4r.launch.builder import LaunchBuilder
+from pytest_d4r.judge.parts import SurfacePart
+from pytest_d4r.model import ELEMENTS, FORMATS, Blob, ImageShape, Module, Outputs, Region
+from pytest_d4r.model.builder import LaunchBuilder
 from pytest_d4r.report.pictures.writers import writers
+from pytest_d4r.sources.capture.launches import LaunchWriter
 from tests import samples
 from tests.helpers import run_pytest
 

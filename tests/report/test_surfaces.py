@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pytest_d4r.launch import FORMATS, ImageShape
+from pytest_d4r.model import FORMATS, ImageShape
 from tests.report import runs
 
 

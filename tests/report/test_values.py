@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from pytest_d4r.launch import ELEMENTS, FORMATS, Allocation, Blob, Region, Tolerance
+from pytest_d4r.model import ELEMENTS, FORMATS, Allocation, Blob, Region, Tolerance
 from tests.report import runs
 
 SURFACE_TYPES = sorted({each.element.name for each in FORMATS.values()})

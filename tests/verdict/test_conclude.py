@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from pytest_d4r.verdict.conclude import Ending, conclude, is_whole
-from pytest_d4r.verdict.result import MovementResult, OutputResult, Result, in_order
-from pytest_d4r.verdict.rules import Asked, Supply
+from pytest_d4r.judge.conclude import Ending, conclude, is_whole
+from pytest_d4r.judge.result import MovementResult, OutputResult, Result, in_order
+from pytest_d4r.judge.rules import Asked, Supply
 
 
 def result(name="a", outcome="passed", verdict=None, state="identical", **fields):

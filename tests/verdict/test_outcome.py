@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import pytest
 
-from pytest_d4r.compare.bounds import Envelope
-from pytest_d4r.compare.code import KernelCode
-from pytest_d4r.verdict.evidence import Baseline, Evidence, Fault, KnownFailure, Origin
-from pytest_d4r.verdict.outcome import outcome
-from pytest_d4r.verdict.rules import Bless, Rules
-from pytest_d4r.verdict.words import State
+from pytest_d4r.judge.bounds import Envelope
+from pytest_d4r.judge.code import KernelCode
+from pytest_d4r.judge.evidence import Baseline, Evidence, Fault, KnownFailure, Origin
+from pytest_d4r.judge.outcome import outcome
+from pytest_d4r.judge.rules import Bless, Rules
+from pytest_d4r.judge.words import State
 from tests.compare.oracle import UNWRITTEN, Allowance
 from tests.compare.scenes import Image, Scene, Span
 

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from pytest_d4r.binaries.amdgpu import read_code_object
+from pytest_d4r.ptx.binaries.amdgpu import read_code_object
 from tests.helpers import tool
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import blake3
 import pytest
 
-from pytest_d4r.launch import Module
+from pytest_d4r.model import Module
 from pytest_d4r.zluda.discovery import Zluda
 from pytest_d4r.zluda.precompile import PrecompileOptions, precompile
 from pytest_d4r.zluda.switches import Switches

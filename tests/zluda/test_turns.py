@@ -9,7 +9,7 @@ import pytest
 from filelock import FileLock, Timeout
 
 from pytest_d4r.devices.driver.device import DriverDevice
-from pytest_d4r.launch import Module
+from pytest_d4r.model import Module
 from pytest_d4r.zluda.database import Cache
 from pytest_d4r.zluda.discovery import Zluda
 from pytest_d4r.zluda.precompile import PrecompileOptions, precompile

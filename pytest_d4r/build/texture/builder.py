@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pytest_d4r.binaries.index import ModuleIndex, find_module
-from pytest_d4r.binaries.modules import read_binary
 from pytest_d4r.build.cache import BuildCache
 from pytest_d4r.build.options import TextureOptions
 from pytest_d4r.build.texture.folder import ObjectFolder
@@ -15,6 +13,8 @@ from pytest_d4r.build.texture.rewriting import Rewritten, rewrite
 from pytest_d4r.build.texture.steps import Files, Steps, emitter_switches
 from pytest_d4r.build.texture.toolchain import Toolchain
 from pytest_d4r.errors import UsageError
+from pytest_d4r.ptx.binaries.index import ModuleIndex, find_module
+from pytest_d4r.ptx.binaries.modules import read_binary
 from pytest_d4r.support.digests import digest, file_sha256
 from pytest_d4r.support.files import cache_root
 from pytest_d4r.support.locks import exclusive

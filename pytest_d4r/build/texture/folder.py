@@ -5,9 +5,9 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from pytest_d4r.binaries.amdgpu import read_code_object
 from pytest_d4r.build.texture.recipe import TextureRecipe
 from pytest_d4r.errors import BuildError, InputError
+from pytest_d4r.ptx.binaries.amdgpu import read_code_object
 from pytest_d4r.support import progress
 from pytest_d4r.support.digests import file_sha256
 from pytest_d4r.support.files import read_text, refuse_inside, set_aside, write_output

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from pytest_d4r.binaries.modules import read_ptx
 from pytest_d4r.errors import UnprovenError
-from pytest_d4r.launch import Module
+from pytest_d4r.model import Module
+from pytest_d4r.ptx.binaries.modules import read_ptx
 from pytest_d4r.ptx.parser import ParsedModule
 from pytest_d4r.ptx.rewrite import Editor
 

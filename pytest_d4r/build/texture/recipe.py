@@ -7,8 +7,8 @@ from fnmatch import fnmatchcase
 from itertools import product
 from pathlib import Path
 
-from pytest_d4r.binaries.amdgpu import TARGETS
 from pytest_d4r.errors import UsageError
+from pytest_d4r.ptx.binaries.amdgpu import TARGETS
 from pytest_d4r.ptx.tokens import IDENTIFIER
 from pytest_d4r.support.files import user_path
 from pytest_d4r.support.tables import Table, listing

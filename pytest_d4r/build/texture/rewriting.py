@@ -4,10 +4,10 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from pytest_d4r.binaries.modules import read_ptx
 from pytest_d4r.build.texture.recipe import KernelRecipe, Splice
 from pytest_d4r.errors import BuildError
-from pytest_d4r.launch import Module
+from pytest_d4r.model import Module
+from pytest_d4r.ptx.binaries.modules import read_ptx
 from pytest_d4r.ptx.calls import replace_with_call
 from pytest_d4r.ptx.effects import family
 from pytest_d4r.ptx.parser import ParsedModule

@@ -9,7 +9,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from pytest_d4r import __version__
-from pytest_d4r.binaries.amdgpu import parse_code_object
 from pytest_d4r.build import headers
 from pytest_d4r.build.cache import BuildCache, Product
 from pytest_d4r.build.freshness import Depends
@@ -20,7 +19,8 @@ from pytest_d4r.build.texture.toolchain import Toolchain
 from pytest_d4r.build.tools import Runner, identity, tail
 from pytest_d4r.devices.driver.device import DriverDevice, DriverSetup
 from pytest_d4r.errors import BuildError, DeviceError, InputError, UsageError
-from pytest_d4r.launch import Module
+from pytest_d4r.model import Module
+from pytest_d4r.ptx.binaries.amdgpu import parse_code_object
 from pytest_d4r.support.files import read_bytes
 from pytest_d4r.zluda.discovery import Zluda, rocm_libraries, with_library_folders
 from pytest_d4r.zluda.switches import EXTRA_BC, PREFIX, Switches

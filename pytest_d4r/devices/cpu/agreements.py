@@ -13,7 +13,7 @@ from pytest_d4r.devices.cpu.access_kinds import AccessKind
 from pytest_d4r.devices.cpu.lanes import WARP, Blocks
 from pytest_d4r.devices.cpu.shadows import Mark
 from pytest_d4r.devices.cpu.stamps import TIME, Accessors, History
-from pytest_d4r.launch import Array
+from pytest_d4r.model import Array
 
 _MOST_KEPT = 128  # of 16 bytes for each lane
 

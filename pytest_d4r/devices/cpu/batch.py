@@ -10,7 +10,7 @@ from pytest_d4r.devices.cpu.images import Images
 from pytest_d4r.devices.cpu.lanes import Blocks, LaneSet
 from pytest_d4r.devices.cpu.memory import Memory
 from pytest_d4r.devices.cpu.runtime import Runtime
-from pytest_d4r.launch import Array
+from pytest_d4r.model import Array
 
 # A slot is a register's number times this, plus its size in bytes, or 0 for a predicate. Being a
 # plain integer makes it a cheap key, and its size needs no table.

@@ -22,7 +22,7 @@ from pytest_d4r.devices.cpu.flow import (
 from pytest_d4r.devices.cpu.memory import as_records
 from pytest_d4r.devices.cpu.rules import DTYPES, Opcode, Unsupported
 from pytest_d4r.devices.cpu.runtime import BUILTINS, Builtin
-from pytest_d4r.launch import Array
+from pytest_d4r.model import Array
 from pytest_d4r.ptx.syntax import Function, Name, Number, Operand, Vector, names_in, spell
 
 NAMES = frozenset({"bra", "brx", "call", "ret", "exit", "bar", "barrier"})

@@ -9,7 +9,7 @@ from pytest_d4r.devices.cpu.backlog import Backlog
 from pytest_d4r.devices.cpu.lanes import LaneSet
 from pytest_d4r.devices.cpu.shadows import Mark, Shadow, Span
 from pytest_d4r.devices.cpu.stamps import Accessors, History, Race, WholeAccess
-from pytest_d4r.launch import Array
+from pytest_d4r.model import Array
 
 
 class _Copy(NamedTuple):

@@ -11,8 +11,8 @@ from pytest_d4r.devices.cpu.program import Program, program_cache
 from pytest_d4r.devices.cpu.scheduler import StackFull
 from pytest_d4r.devices.protocol import DeviceInfo, LoadedModule, parameter_layout
 from pytest_d4r.errors import DeviceError
-from pytest_d4r.launch import Launch, Module, Outputs, needs
-from pytest_d4r.launch.provenance import recording_device
+from pytest_d4r.model import Launch, Module, Outputs, needs
+from pytest_d4r.model.provenance import recording_device
 from pytest_d4r.ptx.variables import unset_variable_notes
 from pytest_d4r.support import progress
 from pytest_d4r.support.counts import counted

@@ -8,7 +8,7 @@ import numpy as np
 
 from pytest_d4r.devices.cpu import compiled
 from pytest_d4r.devices.cpu.rules import select
-from pytest_d4r.launch import Array
+from pytest_d4r.model import Array
 from pytest_d4r.support.threads import map_slices
 
 _LINE = 32  # bytes; no aligned access straddles two lines

@@ -7,7 +7,7 @@ import numpy as np
 
 from pytest_d4r.devices.cpu.batch import Lanes
 from pytest_d4r.devices.cpu.lanes import WARP, WHOLE_WARP
-from pytest_d4r.launch import Array
+from pytest_d4r.model import Array
 
 BITS = {
     "b1": 1,

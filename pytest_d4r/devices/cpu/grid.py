@@ -20,8 +20,8 @@ from pytest_d4r.devices.cpu.races import RaceCheck
 from pytest_d4r.devices.cpu.runtime import Runtime
 from pytest_d4r.devices.cpu.scheduler import Scheduler
 from pytest_d4r.errors import DeviceError
-from pytest_d4r.launch import Array, Launch, Outputs
-from pytest_d4r.launch.relocation import Relocation
+from pytest_d4r.model import Array, Launch, Outputs
+from pytest_d4r.model.relocation import Relocation
 from pytest_d4r.ptx.syntax import align_up
 
 BATCH_LANES = 32_768  # enough to hide Python's overhead, and few enough to stay in cache

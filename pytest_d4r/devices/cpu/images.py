@@ -7,8 +7,8 @@ import numpy as np
 
 from pytest_d4r.devices.cpu.lanes import LaneSet
 from pytest_d4r.errors import DeviceError
-from pytest_d4r.launch import Array, ImageShape, Launch, Sampler, Texture
-from pytest_d4r.launch.model import Window
+from pytest_d4r.model import Array, ImageShape, Launch, Sampler, Texture
+from pytest_d4r.model.launch import Window
 
 _FIRST_HANDLE = 0xD40000
 

@@ -6,7 +6,7 @@ from math import prod
 
 import numpy as np
 
-from pytest_d4r.launch import Array, Launch
+from pytest_d4r.model import Array, Launch
 from pytest_d4r.ptx.syntax import Instruction, align_up
 
 WARP = 32

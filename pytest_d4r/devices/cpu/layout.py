@@ -11,7 +11,7 @@ import numpy as np
 
 from pytest_d4r.devices.cpu.rules import Unsupported, initial_bits
 from pytest_d4r.errors import DeviceError
-from pytest_d4r.launch import Array
+from pytest_d4r.model import Array
 from pytest_d4r.ptx.parser import ParsedModule
 from pytest_d4r.ptx.syntax import TYPE_BYTES, Function, Name, Variable, align_up, spell
 from pytest_d4r.support.counts import counted

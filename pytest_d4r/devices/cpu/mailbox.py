@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pytest_d4r.launch import Array, Blob
+from pytest_d4r.model import Array, Blob
 from pytest_d4r.ptx.syntax import align_up
 from pytest_d4r.support.threads import map_slices
 

@@ -13,8 +13,8 @@ from pytest_d4r.devices.cpu.lanes import LaneFault, LaneSet
 from pytest_d4r.devices.cpu.layout import FIRST_VARIABLE, REGION_BITS, WINDOWS, Layout, region_base
 from pytest_d4r.devices.cpu.races import RaceCheck
 from pytest_d4r.devices.cpu.regions import Access, MemoryRegion, Part
-from pytest_d4r.launch import Allocation, Array, Launch
-from pytest_d4r.launch.relocation import Relocation
+from pytest_d4r.model import Allocation, Array, Launch
+from pytest_d4r.model.relocation import Relocation
 from pytest_d4r.support.counts import counted
 
 _SPACES = {number: space for space, number in WINDOWS.items()}

@@ -10,7 +10,7 @@ from math import prod
 import numpy as np
 
 from pytest_d4r.devices.cpu.lanes import LANE_NUMBERS, WARP, WHOLE_WARP, Blocks, LaneSet
-from pytest_d4r.launch import Array
+from pytest_d4r.model import Array
 
 
 class Ordering:

@@ -30,7 +30,7 @@ from pytest_d4r.devices.cpu.lifetimes import Lifetimes
 from pytest_d4r.devices.cpu.rules import Accuracy, Opcode, Rule, RuleKind, Unsupported
 from pytest_d4r.devices.cpu.undefined import MarkingBinder, is_shuffle
 from pytest_d4r.errors import DeviceError, InputError
-from pytest_d4r.launch import Module
+from pytest_d4r.model import Module
 from pytest_d4r.ptx.legacy import spelled_out
 from pytest_d4r.ptx.parser import ParsedModule, parse
 from pytest_d4r.ptx.setters import Setters

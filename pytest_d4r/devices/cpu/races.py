@@ -29,7 +29,7 @@ from pytest_d4r.devices.cpu.regions import Access, MemoryRegion
 from pytest_d4r.devices.cpu.shadows import Shadow, Span
 from pytest_d4r.devices.cpu.signals import Signals
 from pytest_d4r.devices.cpu.stamps import Accessors, History, WholeAccess
-from pytest_d4r.launch import Array
+from pytest_d4r.model import Array
 from pytest_d4r.ptx.parser import ParsedModule
 from pytest_d4r.ptx.waits import Waits
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pytest_d4r.launch import Array
+from pytest_d4r.model import Array
 from pytest_d4r.ptx.syntax import align_up
 
 _WIDEST = 32  # bytes in one access

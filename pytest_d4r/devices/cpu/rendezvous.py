@@ -10,7 +10,7 @@ from pytest_d4r.devices.cpu.flow import Collective
 from pytest_d4r.devices.cpu.lanes import WARP
 from pytest_d4r.devices.cpu.rules import Rule, RuleKind
 from pytest_d4r.devices.cpu.stamps import Race
-from pytest_d4r.launch import Array
+from pytest_d4r.model import Array
 
 Party = tuple[Lanes, Collective]
 

@@ -11,7 +11,7 @@ from pytest_d4r.devices.cpu import printing
 from pytest_d4r.devices.cpu.lanes import LaneSet
 from pytest_d4r.devices.cpu.memory import Memory
 from pytest_d4r.devices.cpu.regions import Access, MemoryRegion
-from pytest_d4r.launch import Array
+from pytest_d4r.model import Array
 from pytest_d4r.ptx.syntax import align_up
 from pytest_d4r.support.counts import counted
 

@@ -23,7 +23,7 @@ from pytest_d4r.devices.cpu.program import Program
 from pytest_d4r.devices.cpu.rules import RuleKind
 from pytest_d4r.devices.cpu.stamps import Race
 from pytest_d4r.errors import DeviceError, RaceError
-from pytest_d4r.launch import Array
+from pytest_d4r.model import Array
 from pytest_d4r.ptx.syntax import Function, align_up
 
 Stack = tuple[Segment, ...]  # the calls under way, then the segment that runs next

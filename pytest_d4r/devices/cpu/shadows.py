@@ -9,7 +9,7 @@ import numpy as np
 from pytest_d4r.devices.cpu.access_kinds import AccessKind
 from pytest_d4r.devices.cpu.regions import MemoryRegion
 from pytest_d4r.errors import DeviceError
-from pytest_d4r.launch import Array
+from pytest_d4r.model import Array
 
 
 class Mark(Enum):

@@ -7,7 +7,7 @@ import numpy as np
 from pytest_d4r.devices.cpu.access_kinds import ATOMIC_STORES, AccessKind
 from pytest_d4r.devices.cpu.shadows import Mark
 from pytest_d4r.devices.cpu.stamps import TIME, Accessors, History
-from pytest_d4r.launch import Array
+from pytest_d4r.model import Array
 from pytest_d4r.ptx.syntax import Instruction
 from pytest_d4r.ptx.waits import Waits
 

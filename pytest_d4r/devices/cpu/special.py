@@ -7,7 +7,7 @@ import numpy as np
 
 from pytest_d4r.devices.cpu.batch import Lanes, Reader
 from pytest_d4r.devices.cpu.lanes import WARP
-from pytest_d4r.launch import Array
+from pytest_d4r.model import Array
 
 # A cooperative launch passes an address in these.
 GRID_WORKSPACE = ("%envreg1", "%envreg2")

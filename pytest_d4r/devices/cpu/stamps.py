@@ -15,7 +15,7 @@ from pytest_d4r.devices.cpu.lanes import Blocks, LaneFault, coordinates
 from pytest_d4r.devices.cpu.ordering import Ordering
 from pytest_d4r.devices.cpu.shadows import Shadow, Span
 from pytest_d4r.errors import DeviceError
-from pytest_d4r.launch import Array
+from pytest_d4r.model import Array
 from pytest_d4r.ptx.parser import ParsedModule
 from pytest_d4r.ptx.syntax import Instruction
 

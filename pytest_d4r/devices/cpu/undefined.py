@@ -22,7 +22,7 @@ from pytest_d4r.devices.cpu.instructions.warps import shuffle_mode, source_lane
 from pytest_d4r.devices.cpu.lanes import WARP, WHOLE_WARP
 from pytest_d4r.devices.cpu.rules import DTYPES, Operation, Rule, RuleKind, select
 from pytest_d4r.devices.cpu.stamps import Race
-from pytest_d4r.launch import Array
+from pytest_d4r.model import Array
 from pytest_d4r.ptx.effects import family
 from pytest_d4r.ptx.syntax import Instruction, Name, Operand, Pair
 

@@ -14,8 +14,8 @@ from pytest_d4r.devices.driver.memory import DriverMemory, place_apart
 from pytest_d4r.devices.driver.shared import LaunchRequest, Ran, SlotViews, output_layout
 from pytest_d4r.devices.driver.transfers import Transfers
 from pytest_d4r.errors import DeviceError
-from pytest_d4r.launch import Allocation, Blob, Launch
-from pytest_d4r.launch.relocation import WORD, Relocation, is_relocated, put_word
+from pytest_d4r.model import Allocation, Blob, Launch
+from pytest_d4r.model.relocation import WORD, Relocation, is_relocated, put_word
 from pytest_d4r.support.threads import in_background
 
 _DEFAULT_SHARED_LIMIT = 48 << 10

@@ -21,7 +21,7 @@ from pytest_d4r.devices.driver.shared import (
 from pytest_d4r.devices.driver.survey import Survey
 from pytest_d4r.devices.protocol import DeviceInfo, LoadedModule, parameter_layout
 from pytest_d4r.errors import D4rError, DeviceError, InputError
-from pytest_d4r.launch import Array, Blob, Launch, Module, Outputs
+from pytest_d4r.model import Array, Blob, Launch, Module, Outputs
 from pytest_d4r.ptx.parser import parse
 from pytest_d4r.support.digests import file_digest
 from pytest_d4r.support.tables import listing

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from pytest_d4r.devices.driver.transfers import Transfers, pieces, row_pieces
-from pytest_d4r.launch import Array, Blob, ImageShape
-from pytest_d4r.launch.blobs import BLOCK_BYTES, Digests, block_digest
+from pytest_d4r.model import Array, Blob, ImageShape
+from pytest_d4r.model.blobs import BLOCK_BYTES, Digests, block_digest
 from pytest_d4r.ptx.syntax import align_up
 from pytest_d4r.support.equality import same_bytes
 from pytest_d4r.support.threads import in_background, map_slices

@@ -10,8 +10,8 @@ from pytest_d4r.devices.driver import api
 from pytest_d4r.devices.driver.gpu import Gpu
 from pytest_d4r.devices.driver.transfers import Transfers
 from pytest_d4r.errors import DeviceError
-from pytest_d4r.launch import FORMATS, ImageShape, Sampler, Surface, Texture
-from pytest_d4r.launch.model import READ_AS_INTEGER
+from pytest_d4r.model import FORMATS, ImageShape, Sampler, Surface, Texture
+from pytest_d4r.model.launch import READ_AS_INTEGER
 
 
 class _Array(NamedTuple):

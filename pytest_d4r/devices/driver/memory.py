@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pytest_d4r.devices.driver import api
 from pytest_d4r.devices.driver.transfers import Transfers
 from pytest_d4r.errors import DeviceError
-from pytest_d4r.launch import Allocation, Launch
-from pytest_d4r.launch.blobs import Digests
+from pytest_d4r.model import Allocation, Launch
+from pytest_d4r.model.blobs import Digests
 from pytest_d4r.ptx.syntax import align_up
 from pytest_d4r.support.counts import counted
 

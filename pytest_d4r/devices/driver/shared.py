@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pytest_d4r.launch import Array, Blob, Launch, Outputs, Pointer
-from pytest_d4r.launch.blobs import LazyArrays
+from pytest_d4r.model import Array, Blob, Launch, Outputs, Pointer
+from pytest_d4r.model.blobs import LazyArrays
 from pytest_d4r.ptx.syntax import align_up
 
 _SLOT_STEP = 1 << 20

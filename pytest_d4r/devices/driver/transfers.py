@@ -10,8 +10,8 @@ import numpy as np
 
 from pytest_d4r.devices.driver import api
 from pytest_d4r.errors import DeviceError
-from pytest_d4r.launch import Array, Blob, ImageShape
-from pytest_d4r.launch.blobs import BLOCK_BYTES, Digests, block_count
+from pytest_d4r.model import Array, Blob, ImageShape
+from pytest_d4r.model.blobs import BLOCK_BYTES, Digests, block_count
 from pytest_d4r.support.threads import map_slices
 
 _STAGING_BYTES = 64 * BLOCK_BYTES

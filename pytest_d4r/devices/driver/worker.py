@@ -20,7 +20,7 @@ from pytest_d4r.errors import D4rError, DeviceError, InputError
 
 if TYPE_CHECKING:
     from pytest_d4r.devices.driver.shared import LaunchRequest, Ran
-    from pytest_d4r.launch import Blob
+    from pytest_d4r.model import Blob
 
 _NO_ERROR_DIALOGS = 0x3  # SEM_FAILCRITICALERRORS and SEM_NOGPFAULTERRORBOX
 

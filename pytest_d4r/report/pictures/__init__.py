@@ -8,7 +8,7 @@ that the page lists, and their neighbours. The page works out every value from t
 from collections.abc import Mapping
 from typing import Any
 
-from pytest_d4r.compare.parts import SurfacePart
+from pytest_d4r.judge.parts import SurfacePart
 from pytest_d4r.report.pictures.memory import memory_picture
 from pytest_d4r.report.pictures.subject import Replayed, subjects
 from pytest_d4r.report.pictures.surface import surface_picture

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from pytest_d4r.compare.parts import MemoryPart
-from pytest_d4r.compare.spans import spans
-from pytest_d4r.launch import Array, Region
+from pytest_d4r.judge.parts import MemoryPart
+from pytest_d4r.judge.spans import spans
+from pytest_d4r.model import Array, Region
 from pytest_d4r.report.pictures.operands import operands
 from pytest_d4r.report.pictures.samples import samples
 from pytest_d4r.report.pictures.subject import PictureSubject

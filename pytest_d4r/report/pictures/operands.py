@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from pytest_d4r.compare.parts import BYTES, expected_raw
-from pytest_d4r.launch import Allocation, Array, Element, Launch
+from pytest_d4r.judge.parts import BYTES, expected_raw
+from pytest_d4r.model import Allocation, Array, Element, Launch
 from pytest_d4r.report.pictures.packing import describe_type, pack
 
 NO_THREAD = -1

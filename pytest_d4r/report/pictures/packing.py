@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pytest_d4r.launch import Array, Element
+from pytest_d4r.model import Array, Element
 
 # A float's other bits are its sign and its fraction.
 _EXPONENT_BITS = {"e4m3": 4, "e5m2": 5, "f16": 5, "bf16": 8, "f32": 8, "f64": 11}

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from pytest_d4r.compare.parts import BYTES
-from pytest_d4r.launch import Array
+from pytest_d4r.judge.parts import BYTES
+from pytest_d4r.model import Array
 from pytest_d4r.report.pictures.packing import describe_type, pack
 from pytest_d4r.report.pictures.subject import PictureSubject
 from pytest_d4r.report.pictures.survey import ErrorSurvey

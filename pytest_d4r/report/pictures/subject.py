@@ -7,12 +7,12 @@ from typing import Protocol
 
 import numpy as np
 
-from pytest_d4r.compare.masks import Produced, unwritten
-from pytest_d4r.compare.movement import Side, rank
-from pytest_d4r.compare.outputs import Comparison, Difference
-from pytest_d4r.compare.parts import Part, SurfacePart, expected_raw, parts
-from pytest_d4r.compare.ranking import Grade, distances, grades
-from pytest_d4r.launch import Array, Launch
+from pytest_d4r.judge.masks import Produced, unwritten
+from pytest_d4r.judge.movement import Elements, rank
+from pytest_d4r.judge.outputs import Comparison, Difference
+from pytest_d4r.judge.parts import Part, SurfacePart, expected_raw, parts
+from pytest_d4r.judge.ranking import Grade, distances, grades
+from pytest_d4r.model import Array, Launch
 
 CANDIDATE = "candidate"
 BASELINE = "baseline"
@@ -66,7 +66,7 @@ class PictureSubject:
     launch: Launch
     part: Part
     expected: Array
-    sides: Mapping[str, Side]
+    sides: Mapping[str, Elements]
     differences: Mapping[str, Difference]  # of the sides that differ from the capture
 
     @property
@@ -154,6 +154,6 @@ def subjects(replays: Mapping[str, Replayed]) -> Iterator[PictureSubject]:
         sides = {}
         for name in shown:
             bits = part.bits(part.raw(replays[name].produced.outputs))
-            sides[name] = Side(bits.reshape(-1), masks.get(name))
+            sides[name] = Elements(bits.reshape(-1), masks.get(name))
         expected = part.bits(expected_raw(part.source)).reshape(-1)
         yield PictureSubject(launch, part, expected, sides, differences)

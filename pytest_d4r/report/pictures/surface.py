@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from pytest_d4r.compare.parts import SurfacePart
-from pytest_d4r.launch import Array, ImageShape
+from pytest_d4r.judge.parts import SurfacePart
+from pytest_d4r.model import Array, ImageShape
 from pytest_d4r.report.pictures.operands import operands
 from pytest_d4r.report.pictures.packing import pack
 from pytest_d4r.report.pictures.samples import elements_at, samples

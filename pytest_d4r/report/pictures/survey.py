@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from pytest_d4r.launch import Array
+from pytest_d4r.model import Array
 from pytest_d4r.report.pictures.subject import CANDIDATE, Kind, Move, PictureSubject
 
 LISTED_OF_A_KIND = 1024

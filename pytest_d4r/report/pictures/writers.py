@@ -13,9 +13,9 @@ from itertools import combinations
 
 import numpy as np
 
-from pytest_d4r.compare.parts import SurfacePart
 from pytest_d4r.errors import D4rError
-from pytest_d4r.launch import Array, Blob, Launch, Outputs
+from pytest_d4r.judge.parts import SurfacePart
+from pytest_d4r.model import Array, Blob, Launch, Outputs
 from pytest_d4r.report.pictures.operands import NO_THREAD
 
 Runner = Callable[[Launch], Outputs]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pytest_d4r.launch import Array
+from pytest_d4r.model import Array
 
 # As the C files declare them.
 OPERATIONS = ("add", "sub", "mul", "fma")

@@ -20,7 +20,7 @@ from pytest_d4r.devices.cpu.numerics import exact, sfu
 from pytest_d4r.devices.cpu.numerics.arrays import tabulated
 from pytest_d4r.devices.cpu.numerics.formats import F32, F64, FloatFormat
 from pytest_d4r.devices.cpu.rules import Accuracy, Decoder, Opcode, Operation, Rule, Unsupported
-from pytest_d4r.launch import Array
+from pytest_d4r.model import Array
 
 _UNITS: dict[str, Operation] = {
     "rcp": sfu.reciprocal,

@@ -25,7 +25,7 @@ from pytest_d4r.devices.cpu.rules import (
     repeated,
     select,
 )
-from pytest_d4r.launch import Array
+from pytest_d4r.model import Array
 from pytest_d4r.ptx.syntax import FLOAT_TYPES
 
 _OPERATIONS: dict[str, Operation] = {

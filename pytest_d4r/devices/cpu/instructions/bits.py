@@ -12,7 +12,7 @@ from pytest_d4r.devices.cpu.rules import (
     Rule,
     select,
 )
-from pytest_d4r.launch import Array
+from pytest_d4r.model import Array
 
 _LONG = ("s32", "u32", "s64", "u64")
 _REVERSED = np.array([int(f"{byte:08b}"[::-1], 2) for byte in range(256)], np.uint8)

@@ -14,7 +14,7 @@ from pytest_d4r.devices.cpu.rules import (
     Rule,
     select,
 )
-from pytest_d4r.launch import Array
+from pytest_d4r.model import Array
 from pytest_d4r.ptx.syntax import FLOAT_TYPES
 
 ORDERINGS: dict[str, Operation] = {

@@ -24,7 +24,7 @@ from pytest_d4r.devices.cpu.rules import (
     Unsupported,
     select,
 )
-from pytest_d4r.launch import Array
+from pytest_d4r.model import Array
 from pytest_d4r.ptx.syntax import ROUNDING_MODES
 
 _WHOLE = ("s8", "u8", *INTEGERS)

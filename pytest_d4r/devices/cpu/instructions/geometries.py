@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from pytest_d4r.devices.cpu.batch import Lanes
 from pytest_d4r.devices.cpu.rules import Opcode
-from pytest_d4r.launch import Array, ImageShape
+from pytest_d4r.model import Array, ImageShape
 
 LAYER_MASK = 0xFFFF  # the bits of a layer's number that count
 

@@ -17,7 +17,7 @@ from pytest_d4r.devices.cpu.rules import (
     repeated,
     select,
 )
-from pytest_d4r.launch import Array
+from pytest_d4r.model import Array
 
 _PAIRS = {"s16x2": "i2", "u16x2": "u2"}
 _WORDS = ("s32", "u32")

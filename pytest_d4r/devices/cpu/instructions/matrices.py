@@ -26,7 +26,7 @@ from pytest_d4r.devices.cpu.rules import (
     RuleKind,
     Unsupported,
 )
-from pytest_d4r.launch import Array
+from pytest_d4r.model import Array
 from pytest_d4r.ptx.syntax import ROUNDING_MODES
 
 _ROW = np.dtype("V16")  # of a tile: eight 16-bit elements

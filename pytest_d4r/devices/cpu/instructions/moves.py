@@ -16,7 +16,7 @@ from pytest_d4r.devices.cpu.rules import (
     RuleKind,
     Unsupported,
 )
-from pytest_d4r.launch import Array
+from pytest_d4r.model import Array
 
 _TYPES = (*DTYPES, "b128")
 _SPACES = (

@@ -12,7 +12,7 @@ from pytest_d4r.devices.cpu.numerics import elementary
 from pytest_d4r.devices.cpu.numerics.arrays import tabulated
 from pytest_d4r.devices.cpu.numerics.formats import F64
 from pytest_d4r.devices.cpu.rules import Opcode, Operation, Rule, Unsupported, select
-from pytest_d4r.launch import Array
+from pytest_d4r.model import Array
 
 _FUNCTIONS: dict[str, Operation] = {
     "rcp": np.reciprocal,

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from pytest_d4r.devices.cpu.batch import Lanes
-from pytest_d4r.launch import Array
+from pytest_d4r.model import Array
 
 
 def for_each_texture(

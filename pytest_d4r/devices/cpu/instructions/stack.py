@@ -8,7 +8,7 @@ import numpy as np
 
 from pytest_d4r.devices.cpu.batch import STACK_POINTER, STACK_TOP, Lanes
 from pytest_d4r.devices.cpu.rules import DTYPES, Decoder, Opcode, Rule, RuleKind
-from pytest_d4r.launch import Array
+from pytest_d4r.model import Array
 from pytest_d4r.support.counts import counted
 
 ROOM_BYTES = 8 << 10  # CUDA's default for a thread's whole stack is 1 KiB

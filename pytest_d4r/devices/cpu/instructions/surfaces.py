@@ -12,7 +12,7 @@ from pytest_d4r.devices.cpu.instructions.per_image import for_each_surface
 from pytest_d4r.devices.cpu.instructions.texels import to_texels
 from pytest_d4r.devices.cpu.memory import as_records
 from pytest_d4r.devices.cpu.rules import DTYPES, Decoder, Opcode, Rule, RuleKind
-from pytest_d4r.launch import Array
+from pytest_d4r.model import Array
 
 
 def _locate(

@@ -5,7 +5,7 @@ import numpy as np
 from pytest_d4r.devices.cpu.instructions.conversions import carried_nan
 from pytest_d4r.devices.cpu.numerics.formats import F16, F32
 from pytest_d4r.devices.cpu.rules import select
-from pytest_d4r.launch import Array, ImageShape
+from pytest_d4r.model import Array, ImageShape
 
 _ALPHA_STEPS = (192, 512, 832)  # a 2-bit alpha is made from a 10-bit one
 

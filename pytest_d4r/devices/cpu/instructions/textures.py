@@ -19,9 +19,9 @@ from pytest_d4r.devices.cpu.numerics.cubes import on_face
 from pytest_d4r.devices.cpu.numerics.formats import F16, F32
 from pytest_d4r.devices.cpu.numerics.sampling import Sampling, gives_integers
 from pytest_d4r.devices.cpu.rules import Decoder, Opcode, Rule, RuleKind
-from pytest_d4r.launch import Array, ImageShape, Sampler
-from pytest_d4r.launch.model import ADDRESS_MODES, FILTERS, READ_AS_INTEGER
-from pytest_d4r.launch.texels import CUBE_FACES
+from pytest_d4r.model import Array, ImageShape, Sampler
+from pytest_d4r.model.launch import ADDRESS_MODES, FILTERS, READ_AS_INTEGER
+from pytest_d4r.model.texels import CUBE_FACES
 
 # Flags of a sampler, as the CUDA driver numbers them.
 _SRGB = 0x10

@@ -11,7 +11,7 @@ import numpy as np
 from pytest_d4r.devices.cpu.instructions.comparisons import ORDERINGS
 from pytest_d4r.devices.cpu.instructions.integers import field
 from pytest_d4r.devices.cpu.rules import Decoder, Opcode, Operation, Rule
-from pytest_d4r.launch import Array
+from pytest_d4r.model import Array
 
 _TYPES = ("s32", "u32")
 _SECONDARY: dict[str, Operation] = {"add": np.add, "min": np.minimum, "max": np.maximum}

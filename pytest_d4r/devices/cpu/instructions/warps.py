@@ -13,7 +13,7 @@ from pytest_d4r.devices.cpu.rules import (
     RuleKind,
     select,
 )
-from pytest_d4r.launch import Array
+from pytest_d4r.model import Array
 from pytest_d4r.ptx.syntax import Instruction
 
 _SHUFFLE_MODES = ("up", "down", "bfly", "idx")

@@ -9,7 +9,7 @@ from pytest_d4r.devices.cpu.instructions.moves import take_space
 from pytest_d4r.devices.cpu.lanes import WARP
 from pytest_d4r.devices.cpu.memory import Place
 from pytest_d4r.devices.cpu.rules import Decoder, Opcode, Rule, RuleKind, Unsupported
-from pytest_d4r.launch import Array
+from pytest_d4r.model import Array
 
 # With the types that the factors can have.
 _SHAPES = {

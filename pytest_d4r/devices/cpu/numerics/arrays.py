@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pytest_d4r.launch import Array
+from pytest_d4r.model import Array
 
 _WORTH_FILLING = 2048
 

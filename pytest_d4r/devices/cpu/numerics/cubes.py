@@ -4,7 +4,7 @@ import numpy as np
 
 from pytest_d4r.devices.cpu.numerics import sfu
 from pytest_d4r.devices.cpu.numerics.formats import F32
-from pytest_d4r.launch import Array
+from pytest_d4r.model import Array
 
 _STEPS = 2.0**20  # from the centre of a face to its edge
 

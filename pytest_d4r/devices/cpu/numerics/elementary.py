@@ -10,7 +10,7 @@ from functools import cache
 import numpy as np
 
 from pytest_d4r.devices.cpu.numerics.arrays import at_least, at_most
-from pytest_d4r.launch import Array
+from pytest_d4r.model import Array
 
 _LN2 = 0.6931471805599453
 _SQRT_HALF = 0.7071067811865476

@@ -5,7 +5,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from pytest_d4r.launch import Array
+from pytest_d4r.model import Array
 
 Inexact = tuple[Array, Array]  # the nearest float64, and a number with the sign of what it lacks
 

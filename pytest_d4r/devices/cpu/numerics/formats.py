@@ -9,7 +9,7 @@ import numpy as np
 
 from pytest_d4r.devices.cpu import compiled
 from pytest_d4r.devices.cpu.numerics.arrays import at_least, at_most
-from pytest_d4r.launch import ELEMENTS, Array
+from pytest_d4r.model import ELEMENTS, Array
 
 TF32_DIGITS = 0xFFFFE000  # the bits of an f32 that a tf32 has
 ROUNDERS: dict[str, Callable[[Array], Array]] = {

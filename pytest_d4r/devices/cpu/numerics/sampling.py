@@ -7,9 +7,9 @@ import numpy as np
 
 from pytest_d4r.devices.cpu.numerics.arrays import at_least, at_most
 from pytest_d4r.devices.cpu.numerics.formats import F16, F32, FLOAT_FORMATS, FloatFormat, binade
-from pytest_d4r.launch import Array, ImageShape, Sampler
-from pytest_d4r.launch.model import ADDRESS_MODES, NORMALIZED_COORDINATES, READ_AS_INTEGER
-from pytest_d4r.launch.texels import unpack_10_bits
+from pytest_d4r.model import Array, ImageShape, Sampler
+from pytest_d4r.model.launch import ADDRESS_MODES, NORMALIZED_COORDINATES, READ_AS_INTEGER
+from pytest_d4r.model.texels import unpack_10_bits
 
 _WRAP = ADDRESS_MODES["wrap"]
 _CLAMP = ADDRESS_MODES["clamp"]

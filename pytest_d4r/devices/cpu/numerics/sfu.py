@@ -15,7 +15,7 @@ import numpy as np
 from pytest_d4r.devices.cpu import compiled
 from pytest_d4r.devices.cpu.numerics.arrays import at_least, at_most
 from pytest_d4r.devices.cpu.numerics.formats import F32
-from pytest_d4r.launch import Array
+from pytest_d4r.model import Array
 
 TABLES_FILE = Path(__file__).parent / "assets" / "sfu.txt"
 X_BITS = 17

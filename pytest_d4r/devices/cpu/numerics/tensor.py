@@ -12,7 +12,7 @@ import numpy as np
 
 from pytest_d4r.devices.cpu.numerics.arrays import at_least
 from pytest_d4r.devices.cpu.numerics.formats import F16, F32, FloatFormat
-from pytest_d4r.launch import Array
+from pytest_d4r.model import Array
 
 _KEPT_BITS = 25
 _LEAST_EXPONENT = {"f32": -133, "f16": -21}

@@ -1,0 +1,1 @@
+"""Measures outputs, and says what passes: for one launch, and for a run."""

@@ -1,0 +1,74 @@
+"""What `--snapshot-update` makes of a launch's envelope, and what it refuses to accept."""
+
+from dataclasses import replace
+
+from pytest_d4r.judge.bounds import Envelope
+from pytest_d4r.judge.evidence import Evidence
+from pytest_d4r.judge.outputs import Comparison, Difference
+from pytest_d4r.judge.rules import Bless
+from pytest_d4r.support.counts import agreeing, counted
+
+
+def after_blessing(
+    evidence: Evidence, comparison: Comparison, has_moved_away: bool
+) -> tuple[Envelope | None, tuple[str, ...]]:
+    """The new envelope, if it changes, or else the reasons why none may be made."""
+    stored = evidence.envelope
+    rules = evidence.rules
+    if rules.bless is Bless.NEVER or (rules.bless is Bless.NEW and stored):
+        return None, ()
+    # A gate needs no envelope for a launch that it passes.
+    if not (stored or has_moved_away) and (evidence.baseline or not comparison.unallowed):
+        return None, ()
+    if comparison.is_empty and not has_moved_away:
+        return None, ()
+    wanted = replace(Envelope.around(comparison), masks=_masks(evidence))
+    if wanted == stored:
+        return None, ()
+    if beyond := beyond_tolerance(comparison):
+        return None, (*beyond, "nothing is blessed beyond a declared tolerance")
+    broken = []
+    for difference in comparison.unallowed:
+        is_new = not (stored and stored.holds_bits_of(difference))
+        if is_new and (why := _why_broken(difference, rules.psnr_floor)):
+            broken.append(f"{difference.part.title}: {why}")
+    if broken and not rules.is_forced:
+        return None, (*broken, "not blessed: --d4r-force-update blesses it all the same")
+    return wanted, ()
+
+
+def beyond_tolerance(comparison: Comparison) -> tuple[str, ...]:
+    return tuple(
+        f"{each.part.title}: {each.errors.beyond_tolerance:,} beyond the declared tolerance"
+        for each in comparison.differences
+        if each.errors and each.is_beyond_tolerance
+    )
+
+
+def _masks(evidence: Evidence) -> dict[str, str]:
+    """Only a gate sees dropped stores of zeros, so any other run keeps what a gate pinned."""
+    if evidence.baseline:
+        return {each.key: each.mask for each in evidence.baseline.movements if each.dropped}
+    return dict(evidence.envelope.masks) if evidence.envelope else {}
+
+
+def _why_broken(difference: Difference, psnr_floor: float) -> str:
+    errors = difference.errors
+    if difference.wrote_nothing:
+        return "nothing was written"
+    if not errors:
+        return ""
+    if not difference.part.element:
+        if errors.share <= 0.5:
+            return ""
+        return (
+            f"{errors.differing:,} of {counted(errors.measured, 'changed byte')} "
+            f"{agreeing(errors.differing, 'differs', 'differ')}, and with no "
+            "element type that cannot be told from garbage"
+        )
+    if errors.infinite:
+        many = f"{errors.infinite:,} new NaNs or infinities, or lost ones"
+        return agreeing(errors.infinite, "1 new NaN or infinity, or a lost one", many)
+    if errors.psnr < psnr_floor:
+        return f"PSNR {errors.psnr:.1f} dB is below the floor of {psnr_floor:g} dB"
+    return ""

@@ -1,0 +1,160 @@
+"""The PTX modules in one file."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path, PurePath
+
+from pytest_d4r.errors import InputError
+from pytest_d4r.model import Module
+from pytest_d4r.ptx.binaries.fatbin import MAGIC, Fatbin, find_fatbins
+from pytest_d4r.ptx.parser import entry_names
+from pytest_d4r.support import limits
+from pytest_d4r.support.files import decode_text, read_bytes
+from pytest_d4r.support.programs import BINARY_HEADS
+
+_MODULE_FILE = re.compile(r"\.(ptx|fatbin|dll|so(\.\d+)*)$", re.IGNORECASE)
+_EXTRACTED = re.compile(r"(dlss-\d{4,})-\d{2,}\.ptx")
+_BINARY_HEADS = (*BINARY_HEADS, MAGIC)
+_PTX_HEAD = re.compile(rb"\.version\s+\d+\.\d+\s+(?://[^\n\0]*\s+)*\.target\s+\w[^\0]*")
+_COMMENT_LINES = re.compile(rb"(?://[^\n]*\n|\s)*")
+
+
+@dataclass(frozen=True)
+class Build:
+    """One PTX text. The builds of one fatbin share a `family`."""
+
+    module: Module
+    family: str
+    file_name: str  # as d4r names it when extracted
+
+    @cached_property
+    def kernels(self) -> list[str]:
+        return entry_names(self.module.ptx)
+
+
+@dataclass(frozen=True)
+class Binary:
+    builds: tuple[Build, ...]
+    fatbins: int = 0
+    without_ptx: tuple[int, ...] = ()
+    notes: tuple[str, ...] = ()  # what the file holds that is not known here
+
+
+def compiled_modules(binaries: Iterable[Binary]) -> list[Module]:
+    """The last build of each fatbin, which is the one that ZLUDA takes."""
+    by_family = {build.family: build.module for binary in binaries for build in binary.builds}
+    return list(by_family.values())
+
+
+def module_files(paths: Iterable[Path]) -> Iterator[Path]:
+    for path in paths:
+        if path.is_dir():
+            named = (each for each in path.rglob("*") if is_module_file(each.name))
+            yield from sorted(each for each in named if each.is_file())
+        elif path.exists():
+            yield path
+
+
+def is_module_file(name: str) -> bool:
+    return bool(_MODULE_FILE.search(name)) and not PurePath(name).name.startswith(".")
+
+
+def read_binary(path: Path) -> Binary:
+    return parse_binary(read_bytes(path, limits.ALLOCATION_BYTES), str(path))
+
+
+def read_ptx(path: Path) -> Module:
+    return ptx_module(read_bytes(path, limits.MODULE_BYTES), str(path))
+
+
+def ptx_module(data: bytes, origin: str) -> Module:
+    if b"\0" in data[:4]:  # UTF-16
+        return Module(decode_text(data).rstrip("\0"), origin)
+    return Module(data.rstrip(b"\0").decode("utf-8-sig", "surrogateescape"), origin)
+
+
+def parse_binary(data: bytes, origin: str) -> Binary:
+    if _is_text(data):
+        return _text_file(data, origin)
+    fatbins = list(find_fatbins(data))
+    whole = [fatbin for fatbin in fatbins if fatbin.entries]
+    if data.startswith(MAGIC) and not whole:
+        raise InputError(f"{origin}: the fatbin's sizes do not add up. Is the file cut off?")
+    notes = [
+        f"{origin}: the fatbin at byte {fatbin.start:,} was left out, as its sizes do not add up"
+        for fatbin in fatbins
+        if not fatbin.entries
+    ]
+    builds: list[Build] = []
+    without_ptx = []
+    for number, fatbin in enumerate(whole):
+        found = list(_fatbin_builds(fatbin, number, origin, notes))
+        builds += found
+        if not found:
+            without_ptx.append(number)
+    builds += _string_builds(data, whole, origin)
+    if not (builds or fatbins or data.startswith(_BINARY_HEADS)):
+        raise _not_a_module(origin)
+    return Binary(
+        tuple(builds), fatbins=len(whole), without_ptx=tuple(without_ptx), notes=tuple(notes)
+    )
+
+
+def _is_text(data: bytes) -> bool:
+    if data.startswith(_BINARY_HEADS) or MAGIC in data:
+        return False
+    is_utf16 = b"\0" in data[:4]
+    return is_utf16 or b"\0" not in data.rstrip(b"\0")
+
+
+def _not_a_module(origin: str) -> InputError:
+    return InputError(f"{origin} is not PTX, a fatbin, a DLL or a shared object")
+
+
+def _text_file(data: bytes, origin: str) -> Binary:
+    module = ptx_module(data, origin)
+    if ".version" not in module.ptx:
+        raise _not_a_module(origin)
+    path = PurePath(origin)
+    # The files that were extracted from one fatbin are still one family.
+    extracted = _EXTRACTED.fullmatch(path.name)
+    family = str(path.with_name(extracted[1])) if extracted else origin
+    return Binary((Build(module, family, path.name),))
+
+
+def _fatbin_builds(fatbin: Fatbin, number: int, origin: str, notes: list[str]) -> Iterator[Build]:
+    for index, entry in enumerate(fatbin.members(f"{origin}: fatbin {number}")):
+        name = f"dlss-{number:04}-{index:02}.ptx"
+        place = f"{origin}[{name}]"
+        if entry.novelty:
+            notes.append(f"{origin}: entry {index} of fatbin {number} has {entry.novelty}")
+        if entry.is_ptx:
+            content = entry.content(place)
+            if b".version" not in content:
+                cause = f"It has {entry.novelty}." if entry.novelty else "Is the file damaged?"
+                raise InputError(f"{place} is marked as PTX, and does not unpack to PTX. {cause}")
+            yield Build(ptx_module(content, place), f"{origin}#{number}", name)
+
+
+def _string_builds(data: bytes, fatbins: list[Fatbin], origin: str) -> Iterator[Build]:
+    """PTX that a program keeps as a C string, as Halide's objects do."""
+    for number, match in enumerate(_ptx_strings(data, fatbins)):
+        before = data[data.rfind(b"\0", 0, match.start()) + 1 : match.start()]
+        comments = before if _COMMENT_LINES.fullmatch(before) else b""
+        name = f"text-{number:04}.ptx"
+        place = f"{origin}[{name}]"
+        yield Build(ptx_module(comments + match[0], place), place, name)
+
+
+def _ptx_strings(data: bytes, fatbins: list[Fatbin]) -> Iterator[re.Match[bytes]]:
+    """In the gaps between the fatbins."""
+    starts = [0, *(fatbin.end for fatbin in fatbins)]
+    ends = [*(fatbin.start for fatbin in fatbins), len(data)]
+    for start, end in zip(starts, ends, strict=True):
+        for match in _PTX_HEAD.finditer(data, start, end):
+            text = match[0]
+            # A code generator keeps just the head of a module as a string.
+            if b".entry" in text and text.count(b"{") == text.count(b"}"):
+                yield match

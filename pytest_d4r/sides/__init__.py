@@ -1,1 +1,0 @@
-"""From a device's name to an open device: a candidate, a baseline, or a side of a bisection."""

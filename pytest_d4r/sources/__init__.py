@@ -1,0 +1,1 @@
+"""Where launches come from: captures, packs, recipes, calls and stored outputs."""

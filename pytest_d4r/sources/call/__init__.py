@@ -1,0 +1,1 @@
+"""The arguments of a call from Python, as a launch."""

@@ -1,0 +1,311 @@
+"""Turns one captured launch into a `Launch`, and says what it lacks."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from pytest_d4r.errors import InputError
+from pytest_d4r.model import (
+    FORMATS,
+    Allocation,
+    Blob,
+    ImageShape,
+    Launch,
+    Module,
+    Sampler,
+    Surface,
+    Texture,
+)
+from pytest_d4r.model.launch import ADDRESS_MODES, FILTERS
+from pytest_d4r.sources.capture.dumps import Dump, image_shape
+from pytest_d4r.sources.capture.facts import LaunchFacts
+from pytest_d4r.sources.capture.folder import Capture, Entry, word
+from pytest_d4r.sources.capture.log import Fields
+
+RGBA32F = FORMATS[32]
+LINEAR_SAMPLER = Sampler(filter=FILTERS["linear"])
+STAND_IN = "stand-in"  # the word by which a note says that an image was made up
+_SAMPLE_STEP = 4099  # a prime, so that the samples fall on every channel
+_RECORD_DUMPS = "D4R_CUDA_LAUNCH_DUMP_DIR records it"
+_INPUTS_ALONE = (
+    "the capture holds inputs alone, as the bridge writes them by default. Capture again with "
+    "D4R_CUDA_REPLAY_DUMP_DIR=DIR/replay, D4R_CUDA_LAUNCH_DUMP_DIR=DIR/dump and "
+    "D4R_CUDA_LAUNCH_STATS=1, or keep a device's outputs with `d4r record`"
+)
+
+
+@dataclass(frozen=True)
+class Supplies:
+    """What the user gives in place of what was not dumped."""
+
+    textures: Mapping[int, tuple[ImageShape, Blob]] = field(default_factory=dict)
+    zero_stand_ins: bool = False
+    cache_dir: Path | None = None  # for the index of a large log
+
+
+class LaunchReader:
+    """Damage raises `InputError`. What was never recorded is listed instead."""
+
+    def __init__(
+        self, capture: Capture, entry: Entry, facts: LaunchFacts, supplies: Supplies
+    ) -> None:
+        self.missing_inputs: list[str] = []
+        self.missing_outputs: list[str] = []
+        self.undumped_surfaces: list[int] = []  # by offset
+        self._notes: list[str] = []
+        self._capture = capture
+        self._entry = entry
+        self._facts = facts
+        self._supplies = supplies
+        self._manifest = capture.manifest(entry.folder)
+        self._args = capture.args(entry, self._manifest)
+        self._dumps = capture.dumps(entry) if entry.is_bridge else []
+        self._check_manifest_is_whole()
+        allocations = self._allocations()
+        surfaces = tuple(filter(None, map(self._surface, self._by_handle(self._manifest.surfaces))))
+        textures = tuple(filter(None, map(self._texture, self._by_handle(self._manifest.textures))))
+        self._note_stale(textures, surfaces)
+        self.launch = Launch(
+            module=Module("", ""),  # the caller looks it up
+            kernel=self._manifest.kernel,
+            grid=self._manifest.grid,
+            block=self._manifest.block,
+            shared_bytes=self._manifest.shared_bytes,
+            args=self._args,
+            allocations=allocations,
+            pointers=self._manifest.pointers,
+            textures=textures,
+            surfaces=surfaces,
+            sequence=entry.sequence,
+            notes=tuple(self._notes),
+            provenance=capture.facts.provenance,
+        )
+
+    def _check_manifest_is_whole(self) -> None:
+        """A manifest that lost its last lines would leave outputs uncompared."""
+        manifest = self._manifest
+        store = self._capture.store
+        deltas = {pointer.offset: pointer.delta for pointer in manifest.pointers}
+        strangers = [
+            dump.name
+            for dump in self._dumps
+            if dump.offset not in manifest.offsets
+            or deltas.get(dump.offset, dump.delta) != dump.delta
+        ]
+        named = {pointer.allocation for pointer in manifest.pointers}
+        for name in store.names(self._entry.folder):
+            match = re.fullmatch(r"alloc-([0-9]{1,9})\.bin", name)
+            if match and int(match[1]) not in named:
+                strangers.append(f"{self._entry.folder}/{name}")
+        if strangers:
+            raise InputError(
+                f"{store.place(self._entry.folder)}/manifest.txt does not account for "
+                f"{store.place(strangers[0])}. Was the manifest cut off, or are two runs mixed "
+                "in one folder? Record the capture again."
+            )
+
+    def _allocations(self) -> tuple[Allocation, ...]:
+        capture = self._capture
+        folder = self._entry.folder
+        for pointer in self._manifest.pointers:
+            if pointer.allocation not in self._manifest.allocations:
+                self.missing_inputs.append(
+                    f"allocation {pointer.allocation} (the pointer at offset {pointer.offset}) "
+                    f"has no `alloc` line in {capture.store.place(folder)}/manifest.txt: its "
+                    "read-back failed. Record it again with D4R_CUDA_REPLAY_DUMP_DIR."
+                )
+        allocations = []
+        for index, (base, size) in sorted(self._manifest.allocations.items()):
+            before = capture.sized_blob(f"{folder}/alloc-{index}.bin", size)
+            if self._entry.is_bridge:
+                expected = self._dumped_output(index, base, size)
+            else:
+                expected = self._gpu_output(index, size)
+            allocations.append(Allocation(index, base, before, expected))
+        return tuple(allocations)
+
+    def _dumped_output(self, index: int, base: int, size: int) -> Blob | None:
+        """The bridge keeps outputs under `dump/`, by the allocation's address."""
+        for dump in self._dumps:
+            if dump.kind == "buffer" and dump.base == base:
+                return self._capture.sized_blob(dump.name, size)
+        if self._capture.has_dumps:
+            dumps = self._capture.store.place("dump")
+            self._lacks_output(index, f"{dumps} has no buffer at {base:#x}; {_RECORD_DUMPS}")
+        else:
+            self._lacks_output(index, _INPUTS_ALONE)
+        return None
+
+    def _gpu_output(self, index: int, size: int) -> Blob | None:
+        """The Windows layout keeps outputs in the launch's own folder."""
+        store = self._capture.store
+        name = f"{self._entry.folder}/gpu-output/alloc-{index}.bin"
+        if store.blob(name):
+            return self._capture.sized_blob(name, size)
+        if self._capture.layout != "windows":
+            self._lacks_output(index, _INPUTS_ALONE)
+        else:
+            self._lacks_output(index, f"{store.place(name)} is missing; `d4r record` makes outputs")
+        return None
+
+    def _lacks_output(self, index: int, why: str) -> None:
+        self.missing_outputs.append(f"allocation {index} has no expected output: {why}.")
+
+    def _by_handle(self, offsets: Sequence[int]) -> list[tuple[int, ...]]:
+        """Arguments that hold one handle are one image."""
+        groups: dict[int, list[int]] = {}
+        for offset in offsets:
+            groups.setdefault(word(self._args, offset), []).append(offset)
+        return [tuple(group) for group in groups.values()]
+
+    def _dump(self, kind: str, offsets: Sequence[int]) -> Dump | None:
+        for dump in self._dumps:
+            if dump.kind == kind and dump.offset in offsets:
+                return dump
+        return None
+
+    def _image(self, dump: Dump) -> tuple[ImageShape, Blob]:
+        width, height, channels, code = dump.image
+        shape = image_shape(width, height, channels, code, self._capture.store.place(dump.name))
+        return shape, self._capture.sized_blob(dump.name, shape.size)
+
+    def _surface(self, offsets: tuple[int, ...]) -> Surface | None:
+        if dump := self._dump("surface", offsets):
+            shape, expected = self._image(dump)
+            # Our addition, from `d4r record`: what the surface held before the launch.
+            name = f"{self._entry.folder}/surface-{offsets[0]}.bin"
+            before = self._capture.store.blob(name) and self._capture.sized_blob(name, shape.size)
+            return Surface(offsets, shape, expected, before)
+        self.undumped_surfaces.append(offsets[0])
+        if not self._supplies.zero_stand_ins:
+            self.missing_inputs.append(
+                f"the surface at offset {offsets[0]} has no file in "
+                f"{self._capture.store.place('dump')}; {_RECORD_DUMPS}. --d4r-zero-stand-ins "
+                "replays with a stand-in, which is not compared."
+            )
+            return None
+        sides = [dump.image[:2] for dump in self._dumps if dump.kind == "surface"]
+        width, height = max(sides, default=(32, 32))
+        shape = image_shape(max(width // 2, 1), max(height // 2, 1), 4, RGBA32F.code, "stand-in")
+        self._notes.append(f"surface {offsets[0]} is a {shape} {STAND_IN} and was not compared")
+        return Surface(offsets, shape, ignored_channels=frozenset(range(4)))
+
+    def _texture(self, offsets: tuple[int, ...]) -> Texture | None:
+        offset = offsets[0]
+        stated = self._facts.sampler_of(offsets)
+        for supplied in offsets:
+            if supplied in self._supplies.textures:
+                self._notes.append(f"texture {supplied} comes from --d4r-tex")
+                shape, data = self._supplies.textures[supplied]
+                return Texture(offsets, shape, data, stated or LINEAR_SAMPLER)
+        handles = self._capture.texture_handles(self._supplies.cache_dir)
+        logged = handles.get(self._entry.sequence, {}).get(word(self._args, offset), {})
+        if dump := self._dump("texture", offsets):
+            return Texture(offsets, *self._image(dump), stated or self._sampler(offset, logged))
+        if dump := self._dump("buffer", offsets):
+            image = self._pitched(dump, logged)
+            return image and Texture(offsets, *image, stated or self._sampler(offset, logged))
+        if not word(self._args, offset):
+            return None  # DLSS passes the handle 0 for an input that it lacks, and it stays 0
+        if self._supplies.zero_stand_ins:
+            self._notes.append(f"texture {offset} is a 16x16 {STAND_IN} of zeros")
+            shape = ImageShape(16, 16, 4, RGBA32F)
+            return Texture(offsets, shape, Blob.of(bytes(shape.size)), stated or LINEAR_SAMPLER)
+        self.missing_inputs.append(
+            f"the texture at offset {offset} has no file in {self._capture.store.place('dump')}; "
+            f"{_RECORD_DUMPS}. Supply it with --d4r-tex={offset}=FILE:W:H, or allow zeros "
+            "(right on a first frame only) with --d4r-zero-stand-ins."
+        )
+        return None
+
+    def _pitched(self, dump: Dump, logged: Fields) -> tuple[ImageShape, Blob] | None:
+        """A pitch-linear texture, with its rows packed tight."""
+        place = self._capture.store.place(dump.name)
+        pitch = self._facts.pitches.get(dump.offset)
+        described = " ".join(logged.get(key, "") for key in ("size", "channels", "format"))
+        match = re.fullmatch(r"([0-9]+)x([0-9]+) ([0-9]+) ([0-9]+)", described)
+        subject = f"the texture at offset {dump.offset} is pitch-linear"
+        if not match:
+            self.missing_inputs.append(
+                f"{subject}, and run/run.log does not give its size. D4R_CUDA_VERBOSE=1 records it."
+            )
+            return None
+        if not pitch:
+            self.missing_inputs.append(
+                f"{subject}, and its pitch is not recorded. Add `pitches.{dump.offset} = BYTES` "
+                f'under [kernels."{self._manifest.kernel}"] in d4r.toml.'
+            )
+            return None
+        width, height, channels, code = map(int, match.groups())
+        shape = image_shape(width, height, channels, code, place)
+        # The dump is from after the launch, so the same memory from before it is better.
+        source = dump.name
+        for index, (base, _) in self._manifest.allocations.items():
+            if base == dump.base:
+                source = f"{self._entry.folder}/alloc-{index}.bin"
+        data = (self._capture.store.blob(source) or Blob.of(b"")).array[dump.delta :]
+        if pitch < shape.row_bytes or pitch * (height - 1) + shape.row_bytes > data.size:
+            raise InputError(f"{place} cannot hold {shape} at a pitch of {pitch}. Check d4r.toml.")
+        rows = np.lib.stride_tricks.as_strided(data, (height, shape.row_bytes), (pitch, 1))
+        return shape, Blob.of(rows)
+
+    def _sampler(self, offset: int, logged: Fields) -> Sampler:
+        if "addr" not in logged:
+            self._notes.append(
+                f"the sampler of texture {offset} was assumed (clamp, normalized, point): "
+                "run/run.log, which D4R_CUDA_VERBOSE=1 records, does not give it"
+            )
+            return Sampler()
+        try:
+            sampler = _logged_sampler(logged)
+        except (KeyError, ValueError):
+            log = self._capture.store.place("run/run.log")
+            raise InputError(
+                f"{log}: the cuTexObjectCreate line of texture {offset} is damaged. "
+                f"State its sampler as `samplers.{offset}` in d4r.toml."
+            ) from None
+        # `%p` prints a null pointer as "(nil)" on Linux, and as zeros on Windows.
+        if logged.get("view", "(nil)").strip("0x") not in ("(nil)", ""):
+            self._notes.append(f"texture {offset} had a resource view, which the log does not hold")
+        return sampler
+
+    def _note_stale(self, textures: Sequence[Texture], surfaces: Sequence[Surface]) -> None:
+        for texture in textures:
+            for surface in surfaces:
+                if surface.shape != texture.shape or not surface.expected:
+                    continue
+                if _are_equal_and_not_zeros(texture.data, surface.expected):
+                    self._notes.append(
+                        f"texture {texture.offset} was dumped with the same contents as surface "
+                        f"{surface.offset}; if they share an array, the texture is stale"
+                    )
+
+
+def _logged_sampler(logged: Fields) -> Sampler:
+    """Raises `KeyError` or `ValueError` if the line is damaged."""
+    u, v = map(int, logged["addr"].split(",")[:2])
+    sampler = Sampler(
+        address=(u, v),
+        filter=int(logged["filter"]),
+        flags=int(logged["flags"], 16),
+        anisotropy=int(logged.get("aniso", 0)),
+        mip_filter=int(logged.get("mipfilter", 0)),
+    )
+    if not {u, v}.issubset(ADDRESS_MODES.values()):
+        raise ValueError
+    if not {sampler.filter, sampler.mip_filter}.issubset(FILTERS.values()):
+        raise ValueError
+    return sampler
+
+
+def _are_equal_and_not_zeros(first: Blob, second: Blob) -> bool:
+    if first.digests and second.digests and first.digests != second.digests:
+        return False  # without unpacking either
+    a = first.array
+    b = second.array
+    if not np.array_equal(a[::_SAMPLE_STEP], b[::_SAMPLE_STEP]):
+        return False  # without reading all of either
+    return bool(a.any() and np.array_equal(a, b))

@@ -1,0 +1,214 @@
+"""A variant's steps as launches, each starting from what the one before it left."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from pytest_d4r.errors import InputError
+from pytest_d4r.model import Allocation, Array, Blob, Launch, Module, Outputs, Surface
+from pytest_d4r.ptx.names import find_kernel
+from pytest_d4r.ptx.parser import parse
+from pytest_d4r.ptx.rewrite import Editor
+from pytest_d4r.ptx.syntax import Function, Variable
+from pytest_d4r.sources.capture.recording import RunLaunch
+from pytest_d4r.sources.recipe.recipe import RecipeStep, Variant
+from pytest_d4r.sources.recipe.state import Assembly, ChainState
+from pytest_d4r.sources.recipe.variables import declaration, holds_addresses, writable_variables
+from pytest_d4r.support.tables import suggest
+
+Contents = dict[str, Array]  # raw bytes, by a resource's name
+Answer = Callable[[RecipeStep, Launch], Contents]
+
+
+class Chain:
+    """`answer` says what a launch leaves in the buffers, surfaces and variables that have names.
+
+    What it leaves in a variable that the recipe does not declare is found with `run`, if given.
+    """
+
+    def __init__(
+        self, variant: Variant, module: Module, answer: Answer, run: RunLaunch | None = None
+    ) -> None:
+        self._variant = variant
+        self._steps = variant.steps
+        self._module = module
+        self._answer = answer
+        self._run = run
+        self._restart()
+
+    def _restart(self) -> None:
+        self._next = 0
+        self._state = ChainState(self._module)
+        self._watched: Launch | None = None  # the last launch, with its undeclared variables
+        self._notes: dict[str, str] = {}  # by symbol, for variables that cannot be carried
+
+    def launch(self, step: RecipeStep) -> Launch:
+        """With its expected outputs. Going back to an earlier step starts the chain again."""
+        position = step.sequence - self._steps[0].sequence
+        if position < self._next:
+            self._restart()
+        while True:
+            launch = self._advance(self._steps[self._next])
+            if self._next > position:
+                return launch
+
+    def _advance(self, step: RecipeStep) -> Launch:
+        self._carry_undeclared()
+        undeclared = self._undeclared(step)
+        carried = [each for each in undeclared if each.name in self._state.undeclared]
+        launch = self._inputs(step, carried)
+        notes = tuple(self._notes[each.name] for each in undeclared if each.name in self._notes)
+        after = self._answer(step, launch)
+        self._watch(step, undeclared)
+        sources = _named(launch)
+        for name in step.tolerances.keys() - sources.keys():
+            hint = suggest(name, sources)
+            raise step.where.error("tolerances", f"the launch cannot write {name!r}. {hint}")
+        changed = {
+            name: data
+            for name, data in after.items()
+            if not np.array_equal(_before(sources[name]).array, data)
+        }
+        for name, data in changed.items():
+            self._state.keep(name, launch, data)
+        self._next += 1
+        return replace(_with_expected(launch, changed, step), notes=notes)
+
+    def _inputs(self, step: RecipeStep, undeclared: list[Variable]) -> Launch:
+        module = step_module(self._variant, self._module, step)
+        entry = find_entry(self._module, step)
+        return Assembly(self._state, step).launch(module, entry, undeclared)
+
+    def _undeclared(self, step: RecipeStep) -> list[Variable]:
+        """The variables that the step's kernel may write, and that the recipe does not name."""
+        if len(self._steps) == 1:
+            return []
+        variables = [resource for resource in step.resources.values() if resource.symbol]
+        declared = {declaration(self._module, resource).name for resource in variables}
+        writable = writable_variables(self._module, find_entry(self._module, step).name)
+        return [each for each in writable if each.name not in declared]
+
+    def _watch(self, step: RecipeStep, undeclared: list[Variable]) -> None:
+        for variable in filter(holds_addresses, undeclared):
+            self._notes[variable.name] = (
+                f"{variable.name} starts afresh in each launch, since it starts with addresses. "
+                "Declare it under `variables` to carry it."
+            )
+        watched = [each for each in undeclared if not holds_addresses(each)]
+        if watched:
+            self._watched = self._inputs(step, watched)
+
+    def _carry_undeclared(self) -> None:
+        """Only once a later launch is asked for, since it costs a run."""
+        launch = self._watched
+        if not launch or not self._run:
+            return
+        outputs = self._run(launch)
+        for variable in launch.variables:
+            data = outputs.allocations[variable.index]
+            if not variable.name and not np.array_equal(data, variable.before.array):
+                self._state.keep_undeclared(launch, variable, data.copy())
+        self._watched = None
+
+
+def _with_expected(launch: Launch, changed: Contents, step: RecipeStep) -> Launch:
+    """What a launch does not change must stay as it is, with no tolerance."""
+    allocations = []
+    for allocation in launch.allocations:
+        if allocation.name in changed:
+            tolerance = step.tolerance_of(allocation.name)
+            regions = tuple(replace(each, tolerance=tolerance) for each in allocation.regions)
+            expected = Blob.of(changed[allocation.name])
+            allocations.append(replace(allocation, expected=expected, regions=regions))
+        else:
+            allocations.append(replace(allocation, expected=allocation.before))
+    surfaces = []
+    for surface in launch.surfaces:
+        if surface.name in changed:
+            expected = Blob.of(changed[surface.name])
+            tolerance = step.tolerance_of(surface.name)
+            surfaces.append(replace(surface, expected=expected, tolerance=tolerance))
+        else:
+            surfaces.append(replace(surface, expected=_before(surface)))
+    return replace(launch, allocations=tuple(allocations), surfaces=tuple(surfaces))
+
+
+def _before(source: Allocation | Surface) -> Blob:
+    if isinstance(source, Allocation):
+        return source.before
+    return source.before or Blob.of(bytes(source.shape.size))
+
+
+def _named(launch: Launch) -> dict[str, Allocation | Surface]:
+    """All that it can write, but for undeclared variables."""
+    return {each.name: each for each in launch.allocations + launch.surfaces if each.name}
+
+
+def step_module(variant: Variant, module: Module, step: RecipeStep) -> Module:
+    """The module that a step launches: with `split`, one without the other kernels."""
+    if not variant.split:
+        return module
+    kept = find_entry(module, step)
+    editor = Editor(parse(module))
+    for function in editor.parsed.functions.values():
+        if function.is_entry and function.body_span and function.name != kept.name:
+            editor.splice(function.start, function.body_span[1] + 1, "")
+    return Module(editor.text(), f"{module.origin}[{kept.name}]")
+
+
+def find_entry(module: Module, step: RecipeStep) -> Function:
+    """By its PTX name, or by the C++ name that was mangled into it."""
+    parsed = parse(module)
+    try:
+        return parsed.entry(find_kernel(module, step.kernel))
+    except InputError as error:
+        raise step.where.error("kernel", str(error)) from None
+
+
+def contents_of(launch: Launch, outputs: Outputs) -> Contents:
+    named = [each for each in launch.allocations if each.name]
+    buffers = {each.name: outputs.allocations[each.index][: each.size].copy() for each in named}
+    surfaces = {each.name: outputs.surfaces[each.offset].copy() for each in launch.surfaces}
+    return buffers | surfaces
+
+
+def reference_answer(step: RecipeStep, launch: Launch) -> Contents:
+    assert step.reference
+    writable = list(_named(launch))
+    returned = step.reference.call_with({**step.values, **_offered(step, launch)})
+    if not isinstance(returned, Mapping) or not returned:
+        example = writable[-1] if writable else "out"
+        raise step.reference.error(f'must return its outputs by name, as in {{"{example}": array}}')
+    for name in returned:
+        if name not in writable:
+            hint = suggest(str(name), writable)
+            raise step.reference.error(f"returned {name!r}, which the launch cannot write. {hint}")
+    try:
+        return {name: step.resources[name].raw(values) for name, values in returned.items()}
+    except (ValueError, OverflowError) as error:
+        raise step.reference.error(f"returned something else than expected: {error}") from None
+
+
+def _offered(step: RecipeStep, launch: Launch) -> dict[str, Any]:
+    """What a reference may take as parameters: the launch's inputs, by name."""
+    leaves = [leaf for argument in step.arguments for _, leaf in argument.leaves()]
+    raw = {}
+    # A launch's textures have no names. It has one for each image and sampler that is passed, in
+    # this order, and then one for each that is bound.
+    passed = dict.fromkeys((leaf.value, leaf.sampler) for leaf in leaves if leaf.kind == "texture")
+    names = [name for name, _ in passed]
+    names += [binding.value for binding in step.bindings if binding.kind == "texture"]
+    for name, texture in zip(names, launch.textures, strict=True):
+        if not texture.window:
+            raw[name] = texture.data.array
+    raw |= {name: _before(source).array for name, source in _named(launch).items()}
+    addresses = {each.name: each.base for each in launch.allocations if each.name}
+    offered = {name: step.resources[name].typed(data.copy()) for name, data in raw.items()}
+    scalars = {
+        leaf.name: leaf.element.dtype.type(leaf.value)
+        for leaf in leaves
+        if leaf.name and leaf.element
+    }
+    return {"addresses": addresses} | offered | scalars

@@ -1,0 +1,103 @@
+"""The Python functions that a recipe names, as "file.py:function"."""
+
+import inspect
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pytest_d4r.errors import InputError
+from pytest_d4r.sources.recipe.modules import load_module
+from pytest_d4r.support.files import user_path
+from pytest_d4r.support.tables import Table, suggest
+
+
+@dataclass(frozen=True)
+class UserFunction:
+    """Its file is run on the first call, so collecting runs no fill or reference."""
+
+    where: Table
+    key: str
+    path: Path
+    name: str
+
+    @classmethod
+    def named(cls, table: Table, key: str) -> "UserFunction":
+        file, _, name = table.text(key).rpartition(":")
+        if not file.endswith(".py"):
+            raise table.error(key, 'must name a function, as in "checks.py:reference"')
+        return cls(table, key, existing_file(table, key, file), name)
+
+    def error(self, problem: str) -> InputError:
+        return self.where.error(self.key, f"{self.path.name}:{self.name} {problem}")
+
+    def __call__(self, *arguments: Any) -> Any:
+        function = self._resolve()
+        with self._blamed():
+            return function(*arguments)
+
+    def call_with(self, offered: Mapping[str, Any]) -> Any:
+        """Passes those of `offered` that the function's parameters name."""
+        function = self._resolve()
+        chosen: dict[str, Any] = {}
+        for name, parameter in inspect.signature(function).parameters.items():
+            if parameter.kind == parameter.VAR_KEYWORD:
+                chosen |= dict(offered)
+            elif name in offered:
+                chosen[name] = offered[name]
+            elif parameter.default is parameter.empty:
+                raise self.error(f"takes {name!r}, which is not on offer. {suggest(name, offered)}")
+        with self._blamed():
+            result = function(**chosen)
+            return list(result) if inspect.isgenerator(result) else result
+
+    def _resolve(self) -> Callable[..., Any]:
+        with self._blamed():
+            found = vars(load_module(self.path, self.where.source))
+        functions = {name: value for name, value in found.items() if inspect.isfunction(value)}
+        if not callable(function := found.get(self.name)):
+            raise self.error(f"does not exist. {suggest(self.name, functions)}")
+        return function  # type: ignore[no-any-return]
+
+    @contextmanager
+    def _blamed(self) -> Iterator[None]:
+        """Turns what the user's code raises into an error that names its place in the recipe."""
+        try:
+            yield
+        except (Exception, SystemExit) as error:
+            problem = f"raised {error!r}{self._place_of(error)}{self._import_advice(error)}"
+            raise self.error(problem) from None
+
+    def _place_of(self, error: BaseException) -> str:
+        frames = traceback.extract_tb(error.__traceback__)
+        for frame in reversed(frames):
+            file = Path(frame.filename)
+            if file == self.path:
+                return f" at line {frame.lineno}"
+            if file.parent == self.path.parent:
+                return f" at line {frame.lineno} of {file.name}"
+        return ""
+
+    def _import_advice(self, error: BaseException) -> str:
+        """On `sys.path`, the files of two recipes would take each other's place."""
+        if not (isinstance(error, ModuleNotFoundError) and error.name):
+            return ""
+        name = error.name.partition(".")[0]
+        neighbour = self.path.parent / name
+        if not (neighbour.with_suffix(".py").is_file() or neighbour.is_dir()):
+            return ""
+        return (
+            f". A recipe's folder is not on sys.path. Write `from . import {name}` or "
+            f"`from .{name} import NAME`."
+        )
+
+
+def existing_file(table: Table, key: str, name: str) -> Path:
+    folder = Path(table.source).parent
+    is_possible = "\0" not in name and len(name) < 255  # asking about any other name can raise
+    if is_possible and (path := user_path(name, folder)).is_file():
+        return path
+    neighbours = [each.name for each in folder.iterdir() if each.is_file()]
+    raise table.error(key, f"there is no file {name!r}. {suggest(name, neighbours)}")

@@ -1,1 +1,0 @@
-"""Pass or fail. `outcome` decides it for one launch, and `conclude` for a run. Both are pure."""
