@@ -35,11 +35,8 @@ from mutmut.mutation.mutators import mutation_operators
 
 ROOT = Path(__file__).resolve().parents[1]
 PACKAGE = ROOT / "pytest_d4r"
-TARGETS = (
-    *sorted(PACKAGE.glob("compare/[a-z]*.py")),
-    *(PACKAGE / "verdict" / f"{name}.py" for name in ("outcome", "blessing", "conclude")),
-)
-TESTS = sorted([*ROOT.glob("tests/compare/test_*.py"), *ROOT.glob("tests/verdict/test_*.py")])
+TARGETS = sorted(PACKAGE.glob("judge/[a-z]*.py"))
+TESTS = sorted(ROOT.glob("tests/judge/test_*.py"))
 JUDGED = Path(__file__).with_suffix(".toml")
 OPPOSITES = {"any": "all", "all": "any", "min": "max", "max": "min", "argmax": "argmin"}
 SAME_AS_WRAPPING = ("string.lower", "string.upper")
@@ -219,7 +216,7 @@ class Bench:
             function.__code__ = mutated
             return self.tests
         for name in list(sys.modules):
-            if name.startswith(("pytest_d4r", "tests")) and name != "tests.compare.oracle":
+            if name.startswith(("pytest_d4r", "tests")) and name != "tests.judge.oracle":
                 del sys.modules[name]
         get_code = SourceFileLoader.get_code
         SourceFileLoader.get_code = lambda loader, name: (
@@ -274,7 +271,7 @@ def _survives(mutant):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("modules", nargs="*", help="such as ranking; all by default")
+    parser.add_argument("modules", nargs="*", help="such as metrics; all by default")
     parser.add_argument("--all", action="store_true", help="try the explained survivors too")
     parser.add_argument("--only", type=Path, help="try only those that an earlier output lists")
     parser.add_argument("--seconds", type=float, default=10, help="of tests, for each mutant")
@@ -295,7 +292,7 @@ def main():
     bench = Bench(options.seconds)
     # If these died, a broken bench would be counting every mutant as killed.
     for function in ("", "outcome"):
-        path = PACKAGE / "verdict" / "outcome.py"
+        path = PACKAGE / "judge" / "outcome.py"
         if not bench.survives(Mutant(path, function, range(1), "", path.read_text())):
             sys.exit("the tests fail in a fork of the sound code")
     tried = [mutant for mutant in mutants if options.all or mutant.key not in judged]

@@ -31,8 +31,8 @@ from pytest_d4r.run.options import Options
 from pytest_d4r.run.replay import replay
 from pytest_d4r.run.session import open_session
 from pytest_d4r.support import progress
-from tests.compare import oracle
-from tests.compare.scenes import PACKED_WIDTHS, stored_envelope, stored_failure
+from tests.judge import oracle
+from tests.judge.scenes import PACKED_WIDTHS, stored_envelope, stored_failure
 
 CAPTURES = Path(__file__).parents[1] / "captures"
 _VALUE = r"(%\w+|0f\w+)"

@@ -9,13 +9,12 @@ import numpy as np
 
 from pytest_d4r.bisect.answer import Answer
 from pytest_d4r.errors import D4rError, UsageError
-from pytest_d4r.judge.outputs import Comparison, array_digest
+from pytest_d4r.judge.outputs import Comparison, array_digest, output_results
 from pytest_d4r.model import Array, Blob, ImageShape, Launch, Outputs
 from pytest_d4r.run.cases import Case
 from pytest_d4r.run.device import Side
 from pytest_d4r.run.replay import replay
 from pytest_d4r.run.rerun import rerun_command
-from pytest_d4r.run.results import output_results
 from pytest_d4r.run.session import Session
 from pytest_d4r.support.counts import agreeing
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from pytest_d4r.judge.bounds import Envelope
+from pytest_d4r.judge.envelopes import Envelope
 from pytest_d4r.judge.evidence import Evidence
 from pytest_d4r.judge.outputs import Comparison, Difference
 from pytest_d4r.judge.rules import Bless

@@ -1,16 +1,272 @@
-"""The folder of envelopes. It is read once, so that workers need no access to it."""
+"""Envelopes: limits on how a launch's outputs may differ, and the files that hold them.
 
-from collections.abc import Mapping
+An envelope file and a known failure both hold an `Envelope`, in the same TOML form. A file is named
+by a digest of the launch's inputs and expected outputs, so it follows a capture that is moved, and
+never serves one that was recorded again with other data.
+"""
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from decimal import ROUND_CEILING, ROUND_FLOOR, Context
 from pathlib import Path
+from typing import Any
 
 from pytest_d4r.errors import InputError, UsageError
-from pytest_d4r.judge.bounds import Envelope
-from pytest_d4r.judge.bounds_text import ENVELOPE_KEYS, envelope_to_plain, parse_envelope
-from pytest_d4r.judge.identity import launch_digest
+from pytest_d4r.judge.outputs import Comparison, Difference, array_digest
 from pytest_d4r.model import Launch
+from pytest_d4r.model.needs import needs
+from pytest_d4r.support.counts import counted
+from pytest_d4r.support.digests import digest
 from pytest_d4r.support.files import reason, safe_name, write_output
 from pytest_d4r.support.snapshot_files import SUFFIX
 from pytest_d4r.support.tables import Table
+
+CEILINGS = {
+    "max_abs": "largest absolute error",
+    "max_ulp": "largest ULP error",
+    "share": "share that differs",
+    "nan": "NaN count",
+    "inf": "infinity count",
+    "nonfinite": "count of non-finite mismatches",
+}
+_DIGITS = 4
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """For one output. With no `limits`, only the very same `bits` pass."""
+
+    bits: str
+    limits: Mapping[str, float]
+    mask: str = ""
+    nonfinite_bits: str = ""
+    # With no type: how many bytes differ, of how many changed ones. They are for the reader.
+    counts: tuple[int, int] | None = field(default=None, compare=False)
+
+    @classmethod
+    def of(cls, difference: Difference) -> "Bounds":
+        errors = difference.errors
+        if not difference.part.element:
+            assert errors, "only a surface can be partly written, and each has a type"
+            return cls(difference.bits, {}, counts=(errors.differing, errors.measured))
+        limits = {name: getattr(errors, name, 0) for name in CEILINGS}
+        limits["psnr"] = errors.psnr if errors else math.inf
+        mask = difference.written.mask if difference.written else ""
+        return cls(difference.bits, limits, mask, difference.nonfinite_bits)
+
+    def widened(self) -> "Bounds":
+        """To four digits, so that the file reads well and does not hang on a last bit."""
+        limits = dict(self.limits)
+        for name, value in limits.items():
+            if isinstance(value, float):
+                rounding = ROUND_FLOOR if name == "psnr" else ROUND_CEILING
+                limits[name] = float(Context(_DIGITS, rounding).create_decimal(repr(value)))
+        return replace(self, limits=limits)
+
+    def breaches(self, now: "Bounds", limit_is: str) -> Iterator[str]:
+        """`limit_is` says how the limits came about, as "blessed" does."""
+        if now.mask != self.mask:
+            yield f"other texels are written than when it was {limit_is}"
+        if not (self.limits and now.limits):
+            if now.bits != self.bits:
+                yield "it has no element type, so its bits are pinned, and they changed"
+            return
+        # The very same bits need no such digest, and a version 1 file has none.
+        if now.bits != self.bits and now.nonfinite_bits not in ("", self.nonfinite_bits):
+            yield f"its NaNs and infinities are not where or what they were when it was {limit_is}"
+        for name, label in CEILINGS.items():
+            value = now.limits[name]
+            if value > self.limits[name]:
+                yield f"{label} {value:.6g} is above the {limit_is} {self.limits[name]:.6g}"
+        psnr = now.limits["psnr"]
+        if psnr < self.limits["psnr"]:
+            yield f"PSNR {psnr:.2f} dB is below the {limit_is} {self.limits['psnr']} dB"
+
+
+@dataclass(frozen=True)
+class Envelope:
+    layout: tuple[str, ...]
+    outputs: Mapping[str, Bounds]
+    # By surface: the texels written by a candidate that dropped stores, and was blessed in a gate.
+    masks: Mapping[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def around(cls, comparison: Comparison) -> "Envelope":
+        outputs = {each.part.key: Bounds.of(each).widened() for each in comparison.unallowed}
+        return cls(comparison.layout, outputs)
+
+    def breaches(self, comparison: Comparison, limit_is: str) -> list[str]:
+        if not _same_layout(self.layout, comparison.layout):
+            then = "; ".join(self.layout) or "none"
+            now = "; ".join(comparison.layout) or "none"
+            return [f"it was {limit_is} with other types or ignores ({then}), not these ({now})"]
+        reasons = []
+        for difference in comparison.unallowed:
+            title = difference.part.title
+            if bounds := self.outputs.get(difference.part.key):
+                for breach in bounds.breaches(Bounds.of(difference), limit_is):
+                    reasons.append(f"{title}: {breach}")
+            else:
+                reasons.append(f"{title} differs, and did not when it was {limit_is}")
+        return reasons
+
+    def holds(self, comparison: Comparison) -> bool:
+        """Whether these are the very bits that it was drawn around."""
+        unallowed = comparison.unallowed
+        return len(unallowed) == len(self.outputs) and all(map(self.holds_bits_of, unallowed))
+
+    def holds_bits_of(self, difference: Difference) -> bool:
+        bounds = self.outputs.get(difference.part.key)
+        return bounds is not None and bounds.bits == difference.bits
+
+    def holds_mask(self, key: str, mask: str) -> bool:
+        bounds = self.outputs.get(key)
+        return mask == self.masks.get(key) or (bounds is not None and mask == bounds.mask)
+
+
+def _same_layout(then: tuple[str, ...], now: tuple[str, ...]) -> bool:
+    """An allocation that was ignored whole has no bounds, so comparing more of it is safe.
+
+    Envelopes of release 0.1.0 need this: it ignored a pointer's whole allocation.
+    """
+
+    def subject(line: str) -> str:
+        return line.partition(":")[0]
+
+    subjects = [subject(line) for line in then]
+    unbounded = {
+        subject(line)
+        for line in then
+        if re.search(r"bytes 0-\d+ ignored", line) and subjects.count(subject(line)) == 1
+    }
+    kept_then = [line for line in then if subject(line) not in unbounded]
+    kept_now = [line for line in now if subject(line) not in unbounded]
+    return kept_then == kept_now
+
+
+def changed_limits(old: Envelope | None, new: Envelope) -> tuple[tuple[str, ...], ...]:
+    """A row for each limit that an update changes: the output, the limit, its old and new value."""
+    was = _limits(old) if old else {}
+    now = _limits(new)
+    changed = [key for key in was | now if was.get(key) != now.get(key)]
+    return tuple((*key, was.get(key, "none"), now.get(key, "none")) for key in changed)
+
+
+def _limits(envelope: Envelope) -> dict[tuple[str, str], str]:
+    """By output and name. A limit of 0 is as good as none."""
+    limits = {(key, "mask"): mask for key, mask in envelope.masks.items()}
+    for key, bounds in envelope.outputs.items():
+        limits |= {(key, name): f"{value:g}" for name, value in bounds.limits.items() if value}
+        limits[key, "bits"] = bounds.bits
+    return limits
+
+
+ENVELOPE_KEYS = ("layout", "count", "masks", "outputs")
+_LIMITS = (*CEILINGS, "psnr")
+
+
+def envelope_to_plain(envelope: Envelope) -> dict[str, Any]:
+    # `count` shows a file that was cut off between two outputs.
+    plain: dict[str, Any] = {"layout": list(envelope.layout), "count": len(envelope.outputs)}
+    if envelope.masks:
+        plain["masks"] = dict(envelope.masks)
+    plain["outputs"] = {key: _to_plain(bounds) for key, bounds in envelope.outputs.items()}
+    return plain
+
+
+def _to_plain(bounds: Bounds) -> dict[str, Any]:
+    plain: dict[str, Any] = dict(bounds.limits)
+    if bounds.counts:
+        plain["differing_bytes"], plain["changed_bytes"] = bounds.counts
+    if bounds.mask:
+        plain["mask"] = bounds.mask
+    if bounds.nonfinite_bits:
+        plain["nonfinite_bits"] = bounds.nonfinite_bits
+    # Last, so that a file that was cut off lacks it.
+    return plain | {"bits": bounds.bits}
+
+
+def parse_envelope(root: Table) -> Envelope:
+    tables = root.table("outputs")
+    outputs = {key: _parse_bounds(tables.table(key)) for key in tables}
+    if root.integer("count") != len(outputs):
+        raise root.error("count", f"the file has {counted(len(outputs), 'output')}. Is it cut off?")
+    masks = root.table("masks")
+    return Envelope(root.texts("layout"), outputs, {key: masks.text(key) for key in masks})
+
+
+def _parse_bounds(table: Table) -> Bounds:
+    table.only(*_LIMITS, "bits", "mask", "nonfinite_bits", "differing_bytes", "changed_bytes")
+    limits = {}
+    if any(name in table for name in _LIMITS):
+        limits = {name: _limit(table, name) for name in _LIMITS}
+    return Bounds(
+        bits=table.text("bits"),
+        limits=limits,
+        mask=table.text("mask", ""),
+        nonfinite_bits=table.text("nonfinite_bits", ""),
+    )
+
+
+def _limit(table: Table, name: str) -> float:
+    value = table.value(name)
+    if value in ("inf", "-inf"):  # as a JSON report spells them
+        return float(value)
+    number = table.number(name)
+    if math.isnan(number):
+        raise table.error(name, "a limit of nan would let everything through")
+    return number
+
+
+def launch_digest(launch: Launch, *, with_expected: bool = True) -> str:
+    """Of the inputs and expected outputs. Not of the module, addresses, handles or paths."""
+    images = launch.textures + launch.surfaces
+    handles = {offset: 0 for image in images for offset in image.offsets}
+    facts = (
+        (launch.kernel, launch.grid, launch.block, launch.shared_bytes),
+        sorted((p.offset, p.allocation, p.delta) for p in launch.pointers),
+        [(i.offsets, i.shape.width, i.shape.channels, i.shape.format.code) for i in images],
+        [(t.sampler.address, t.sampler.filter, t.sampler.flags) for t in launch.textures],
+    )
+    written = launch.allocations + launch.surfaces
+    blobs = [texture.data for texture in launch.textures] + [each.before for each in written]
+    blobs += [each.expected for each in written] if with_expected else []
+    return digest(
+        repr(facts) + _wider_facts(launch),
+        launch.bound_args({each.index: 0 for each in launch.allocations}, handles),
+        *(array_digest(blob.array) if blob else "" for blob in blobs),
+    )
+
+
+def _wider_facts(launch: Launch) -> str:
+    """Empty for a launch that d4r's layouts can hold, whose digest is stored in users' files."""
+    if not needs(launch):
+        return ""
+    images = launch.textures + launch.surfaces
+    facts = (
+        [
+            (
+                each.symbol,
+                [(p.offset, p.allocation, p.delta) for p in each.pointers],
+                [(handle.offset, handle.image) for handle in each.handles],
+            )
+            for each in launch.allocations
+        ],
+        [(each.shape.geometry, each.shape.slices, each.reference) for each in images],
+        [
+            (
+                each.sampler.address_modes,
+                [float(value) for value in each.sampler.border],
+                each.window and (each.window.allocation, each.window.delta, each.window.pitch),
+                each.shape.height,
+            )
+            for each in launch.textures
+        ],
+    )
+    return repr(facts)
+
 
 _VERSION = 2
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from pytest_d4r.judge.bounds import Envelope
 from pytest_d4r.judge.code import Kernels
+from pytest_d4r.judge.envelopes import Envelope
 from pytest_d4r.judge.movement import Movement
 from pytest_d4r.judge.outputs import Comparison
 from pytest_d4r.judge.rules import Rules

@@ -7,8 +7,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from pytest_d4r.judge.bounds import Envelope
-from pytest_d4r.judge.bounds_text import ENVELOPE_KEYS, envelope_to_plain, parse_envelope
+from pytest_d4r.judge.envelopes import ENVELOPE_KEYS, Envelope, envelope_to_plain, parse_envelope
 from pytest_d4r.judge.evidence import Evidence, KnownFailure
 from pytest_d4r.judge.words import FAILING_STATES, State
 from pytest_d4r.support.tables import Table

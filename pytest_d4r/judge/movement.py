@@ -5,15 +5,24 @@ So nothing is summed here, and elements are only counted.
 """
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import dataclass, fields, replace
 
 import numpy as np
 
-from pytest_d4r.judge.changes import same_bits
-from pytest_d4r.judge.masks import Produced, mask_digest, unwritten
-from pytest_d4r.judge.parts import Part, SurfacePart, expected_raw, parts
-from pytest_d4r.judge.places import values_at
-from pytest_d4r.judge.ranking import Grade, distances, finite_order, grades
+from pytest_d4r.judge.differences import MovementResult
+from pytest_d4r.judge.metrics import Grade, distances, finite_order, grades
+from pytest_d4r.judge.outputs import values_at
+from pytest_d4r.judge.parts import (
+    Part,
+    Produced,
+    SurfacePart,
+    expected_raw,
+    mask_digest,
+    parts,
+    same_bits,
+    unwritten,
+)
 from pytest_d4r.model import Array, Element, Launch
 
 _PIECE = 1 << 18  # elements whose temporaries stay in cache
@@ -65,6 +74,11 @@ def movements(launch: Launch, baseline: Produced, candidate: Produced) -> tuple[
             place = values_at(part, index, expected=expected, baseline=old.bits, candidate=new.bits)
             found.append(Movement(part.key, part.title, unranked=changed.size, place=place))
     return tuple(found)
+
+
+def movement_results(found: Iterable[Movement]) -> tuple[MovementResult, ...]:
+    names = [field.name for field in fields(MovementResult)]
+    return tuple(MovementResult(**{name: getattr(each, name) for name in names}) for each in found)
 
 
 def _side(part: Part, produced: Produced) -> Elements:

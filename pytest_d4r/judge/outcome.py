@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from pytest_d4r.judge.blessing import after_blessing, beyond_tolerance
-from pytest_d4r.judge.bounds import Envelope
 from pytest_d4r.judge.code import Kernels, changed_kernels, growth
+from pytest_d4r.judge.envelopes import Envelope
 from pytest_d4r.judge.evidence import Baseline, Evidence, Fault, KnownFailure, Origin
 from pytest_d4r.judge.movement import Movement
 from pytest_d4r.judge.outputs import Comparison

@@ -1,21 +1,41 @@
-"""Compares every surface and allocation of a replay with what was expected."""
+"""Compares each output of a replay with what was expected, and says how it differs.
 
-from dataclasses import dataclass
+`compare` gives a `Difference` for each part whose bits differ, which holds on to the arrays.
+`output_results` turns those into the plain data and the words that reports show.
+"""
+
+import math
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
-from pytest_d4r.judge import places
-from pytest_d4r.judge.changes import is_as_before, same_bits, shows_a_change
-from pytest_d4r.judge.ignored import ignored_notes
-from pytest_d4r.judge.masks import Produced, mask_digest, unwritten
-from pytest_d4r.judge.metrics import Errors, measure, nonfinite_mismatches
-from pytest_d4r.judge.parts import BYTES, MemoryPart, Part, SurfacePart, expected_raw, parts
-from pytest_d4r.judge.spans import layout
-from pytest_d4r.model import Array, Launch
+from pytest_d4r.judge.differences import OutputResult
+from pytest_d4r.judge.metrics import GRANULE, Errors, Metrics, measure, nonfinite_mismatches
+from pytest_d4r.judge.parts import (
+    BYTES,
+    MemoryPart,
+    Part,
+    Produced,
+    SurfacePart,
+    expected_raw,
+    is_as_before,
+    layout,
+    mask_digest,
+    parts,
+    same_bits,
+    shows_a_change,
+    spans,
+    unwritten,
+)
+from pytest_d4r.model import Array, Launch, Outputs
+from pytest_d4r.support.counts import agreeing, counted
 from pytest_d4r.support.digests import digest
 from pytest_d4r.support.threads import map_slices
 
+TYPE_IN_TOML = "give it one in d4r.toml"  # how a captured launch's bytes get a type
+_RANGES_SHOWN = 4
+_OPERANDS_SHOWN = 16
 _DIGEST_STEP = 4 << 20  # part of every stored digest, so it can never change
 
 
@@ -112,7 +132,7 @@ def _compare_surface(part: SurfacePart, produced: Produced) -> Difference | None
         if (differs & untouched).any():
             indexes = np.flatnonzero(~untouched)
             written = Written(indexes.size, actual.size, mask_digest(untouched))
-            lines.append(f"never written: {places.extent(part, differs & untouched)}")
+            lines.append(f"never written: {extent(part, differs & untouched)}")
             differs &= ~untouched
     want = expected.reshape(-1) if indexes is None else expected.take(indexes)
     got = actual.reshape(-1) if indexes is None else actual.take(indexes)
@@ -120,10 +140,8 @@ def _compare_surface(part: SurfacePart, produced: Produced) -> Difference | None
     if metrics:
         for label, at in (("first", metrics.first), ("worst", metrics.worst)):
             index = at if indexes is None else int(indexes[at])
-            lines.append(
-                f"{label} at {places.values_at(part, index, expected=expected, got=actual)}"
-            )
-        lines.append(f"where: {places.extent(part, differs)}")
+            lines.append(f"{label} at {values_at(part, index, expected=expected, got=actual)}")
+        lines.append(f"where: {extent(part, differs)}")
     errors = metrics.errors if metrics else None
     return Difference(part, actual, errors, is_as_before(part, actual), tuple(lines), written)
 
@@ -138,7 +156,161 @@ def _compare_memory(part: MemoryPart, produced: Produced) -> Difference | None:
     assert metrics, "the bits differ"
     lines = []
     for label, index in (("first", metrics.first), ("worst", metrics.worst)):
-        lines.append(f"{label} at {places.values_at(part, index, expected=expected, got=actual)}")
-        lines += places.operands(part, index)
-    lines.append(f"where: bytes {places.byte_ranges(part, metrics)}")
+        lines.append(f"{label} at {values_at(part, index, expected=expected, got=actual)}")
+        lines += operands(part, index)
+    lines.append(f"where: bytes {byte_ranges(part, metrics)}")
     return Difference(part, actual, metrics.errors, is_as_before(part, actual), tuple(lines))
+
+
+def values_at(part: Part, index: int, **sides: Array) -> str:
+    """The place of one element, and its value in each of `sides`, by name."""
+    element = part.element or BYTES
+    values = [f"{name} {element.show(int(bits.flat[index]))}" for name, bits in sides.items()]
+    return f"{part.place(index)}: {', '.join(values)}"
+
+
+def extent(part: SurfacePart, mask: Array) -> str:
+    """The box around the elements that `mask` marks."""
+    plane = np.asarray(mask.any(axis=0))
+    rows = np.flatnonzero(mask.reshape(len(mask), -1).any(axis=1))
+    columns = np.flatnonzero(plane.any(axis=1))
+    channels = ",".join(str(part.channels[each]) for each in np.flatnonzero(plane.any(axis=0)))
+    shape = part.source.shape
+    slices, ys = np.divmod(rows, shape.slice_height)
+    box = f"x {columns[0]}..{columns[-1]}, y {ys.min()}..{ys.max()}"
+    if shape.slices > 1:
+        box += f", slices {slices[0]}..{slices[-1]}"
+    return f"{box}, channels {channels}"
+
+
+def byte_ranges(part: MemoryPart, metrics: Metrics) -> str:
+    edges = np.flatnonzero(np.diff(metrics.granules, prepend=False, append=False)) * GRANULE
+    edges[0] = metrics.first
+    edges[-1] = metrics.last + 1
+    ranges = edges.reshape(-1, 2).tolist()
+    shown = ", ".join(
+        f"{part.byte(start)}..{part.byte(stop) - 1}" for start, stop in ranges[:_RANGES_SHOWN]
+    )
+    if len(ranges) <= _RANGES_SHOWN:
+        return shown
+    last_byte = part.byte(metrics.last + 1) - 1
+    return f"{shown} and {counted(len(ranges) - _RANGES_SHOWN, 'more range')}, up to {last_byte}"
+
+
+def operands(part: MemoryPart, index: int) -> list[str]:
+    """A line with the inputs of the thread that wrote an element, if the launch has `lanes`."""
+    lanes = part.launch.lanes
+    if not lanes:
+        return []
+    lane = part.byte(index) * lanes // part.source.size
+    shown = []
+    for allocation in part.launch.allocations:
+        element = (allocation.regions[0].element if allocation.regions else None) or BYTES
+        if allocation is part.source or allocation.size % (lanes * element.size):
+            continue
+        record = allocation.before.array.view(element.bits).reshape(lanes, -1)[lane]
+        values = ", ".join(element.show(int(bits)) for bits in record[:_OPERANDS_SHOWN])
+        shown.append(f"{allocation.name or allocation.index} = {values}")
+    return [f"  operands of thread {lane}: {'; '.join(shown)}"] if shown else []
+
+
+def ignored_notes(launch: Launch, outputs: Outputs) -> tuple[str, ...]:
+    notes = []
+    for surface in launch.surfaces:
+        if channels := sorted(surface.ignored_channels):
+            what = f"channel {','.join(map(str, channels))} of surface {surface.offset}"
+            if not surface.expected or outputs.is_as_expected(surface):
+                notes.append(f"ignored: {what}")
+                continue
+            bits = surface.shape.format.element.bits
+            expected = surface.shape.texels(surface.expected.array).view(bits)
+            actual = surface.shape.texels(outputs.surfaces[surface.offset]).view(bits)
+            notes.append(_note(what, expected[..., channels], actual[..., channels]))
+    for allocation in launch.allocations:
+        for span in spans(allocation):
+            if span.ignored:
+                what = f"bytes {span.start}..{span.stop - 1} of allocation {allocation.index}"
+                if outputs.is_as_expected(allocation):
+                    notes.append(f"ignored: {what}")
+                    continue
+                expected = expected_raw(allocation)[span.start : span.stop]
+                actual = outputs.allocations[allocation.index][span.start : span.stop]
+                notes.append(_note(what, expected, actual))
+    return tuple(notes)
+
+
+def _note(what: str, expected: Array, actual: Array) -> str:
+    if (expected == actual).all():
+        return f"ignored: {what}"
+    return f"ignored, and differs from the capture: {what}"
+
+
+def output_results(
+    comparison: Comparison, how_to_type: str = TYPE_IN_TOML
+) -> tuple[OutputResult, ...]:
+    return tuple(_output_result(each, how_to_type) for each in comparison.differences)
+
+
+def _output_result(difference: Difference, how_to_type: str) -> OutputResult:
+    part = difference.part
+    errors = difference.errors
+    result = OutputResult(
+        key=part.key,
+        title=part.title,
+        type=part.element.name if part.element else None,
+        places=difference.places,
+        figures=_figures(difference, how_to_type),
+    )
+    if written := difference.written:
+        result = replace(result, written=written.elements, total=written.total)
+    if errors:
+        result = replace(result, differing=errors.differing, measured=errors.measured)
+    if errors and part.element:
+        result = replace(
+            result,
+            max_abs=math.inf if errors.infinite else errors.max_abs,
+            max_ulp=math.inf if errors.infinite else errors.max_ulp,
+            psnr=-math.inf if errors.infinite else errors.psnr,
+            nan=errors.nan,
+            inf=errors.inf,
+            nonfinite=errors.nonfinite,
+        )
+    return result
+
+
+def _figures(difference: Difference, how_to_type: str) -> tuple[str, ...]:
+    errors = difference.errors
+    lines = []
+    if written := difference.written:
+        line = f"partly written: {written.elements:,} of {counted(written.total, 'element')}"
+        matching = agreeing(written.elements, "that one matches", "all of those match")
+        lines.append(line if errors or not written.elements else f"{line}, and {matching}")
+    if not errors:
+        return tuple(lines)
+    noun = "element" if difference.part.element else "byte"
+    if not difference.part.key.startswith("surface"):
+        noun = f"changed {noun}"
+    share = f"{errors.differing:,} of {counted(errors.measured, noun)}"
+    verb = agreeing(errors.differing, "differs", "differ")
+    lines.append(f"{share} {verb} ({100 * errors.share:.3g}%)")
+    if difference.part.element:
+        lines += _sizes(errors)
+    else:
+        lines.append(f"no abs, ULP or PSNR without an element type: {how_to_type}")
+    return tuple(lines)
+
+
+def _sizes(errors: Errors) -> list[str]:
+    """A figure that covers only the finite pairs never stands as if it covered all."""
+    finite = f"max abs {errors.max_abs:.6g}, max ULP {errors.max_ulp:,}, PSNR {errors.psnr:.1f} dB"
+    if not errors.max_ulp:
+        finite = "only in a zero's sign"
+    if not errors.nonfinite:
+        return [finite]
+    mismatches = counted(errors.nonfinite, "non-finite mismatch")
+    line = f"{mismatches} ({errors.nan:,} NaN, {errors.inf:,} inf)"
+    if errors.payloads:
+        line += f", {errors.payloads:,} of them only in a NaN's payload"
+    if errors.differing == errors.nonfinite:
+        return [line]
+    return [line, f"the finite ones differ: {finite}"]

@@ -1,8 +1,17 @@
-"""The parts of a launch's outputs that are compared one by one: surfaces, and spans of memory."""
+"""What of a launch's outputs is compared: the surfaces, and the spans of each allocation.
 
-from dataclasses import dataclass
+An allocation's regions may overlap, so they are first laid over each other as spans that do not.
+Each span or surface that is not ignored is a `Part`, which turns raw bytes into bit patterns.
+Two questions about a part need no comparison: which of its texels a kernel left unwritten, and
+whether the capture shows any change in it. A match with a capture that shows none proves nothing.
+"""
 
-from pytest_d4r.judge.spans import spans
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+import numpy as np
+
 from pytest_d4r.model import (
     ELEMENTS,
     Allocation,
@@ -14,6 +23,48 @@ from pytest_d4r.model import (
     Surface,
     Tolerance,
 )
+from pytest_d4r.model.blobs import BLOCK_BYTES, block_count, block_digest
+from pytest_d4r.support.digests import digest
+from pytest_d4r.support.equality import same_bytes
+
+
+def spans(allocation: Allocation) -> list[Region]:
+    """They cover every byte. Bytes left over at the ends of a typed span have no type."""
+    laid = [Region(0, allocation.size)]
+    for region in allocation.regions:
+        before = [_clip(old, old.start, region.start) for old in laid]
+        after = [_clip(old, region.stop, old.stop) for old in laid]
+        whole = _clip(region, region.start, region.stop)
+        laid = [span for span in (*before, whole, *after) if span.start < span.stop]
+    filled, end = [], 0
+    for span in laid:
+        filled += [Region(end, span.start), span]
+        end = span.stop
+    return [span for span in (*filled, Region(end, allocation.size)) if span.start < span.stop]
+
+
+def _clip(region: Region, start: int, stop: int) -> Region:
+    size = region.element.size if region.element and not region.ignored else 1
+    start, stop = max(start, region.start), min(stop, region.stop)
+    start += -(start - region.start) % size
+    return replace(region, start=start, stop=stop - (stop - start) % size)
+
+
+def layout(launch: Launch) -> tuple[str, ...]:
+    """The types and ignores that a comparison uses, as an envelope records them."""
+    lines = [
+        f"surface {surface.offset}: channels {sorted(surface.ignored_channels)} ignored"
+        for surface in launch.surfaces
+        if surface.ignored_channels
+    ]
+    for allocation in launch.allocations:
+        for span in spans(allocation):
+            if kind := "ignored" if span.ignored else span.element and span.element.name:
+                lines.append(
+                    f"allocation {allocation.index}: bytes {span.start}-{span.stop} {kind}"
+                )
+    return tuple(lines)
+
 
 BYTES = ELEMENTS["u8"]  # how memory with no type is counted
 
@@ -133,3 +184,72 @@ def parts(launch: Launch) -> list[Part]:
 def expected_raw(source: Surface | Allocation) -> Array:
     assert source.expected, "the reader refuses a launch that lacks an expected output"
     return source.expected.array
+
+
+SECOND_FILL = 0xA5
+
+
+@dataclass(frozen=True)
+class Produced:
+    """What one device made of a launch."""
+
+    outputs: Outputs  # over surfaces that started as zeros
+    refilled: Callable[[], Outputs]  # over `SECOND_FILL`; the first call costs a replay
+
+
+def unwritten(part: SurfacePart, produced: Produced) -> Array:
+    """True for each element that kept its fill in both replays."""
+    untouched: Array = part.bits(part.raw(produced.outputs)) == 0
+    if untouched.any():
+        fill = part.bits(np.full(part.source.shape.size, SECOND_FILL, np.uint8))
+        untouched &= part.bits(part.raw(produced.refilled())) == fill
+    return untouched
+
+
+def mask_digest(mask: Array) -> str:
+    return digest(np.packbits(mask))[:16]
+
+
+def same_bits(first: Array, second: Array) -> bool:
+    return same_bytes(first.reshape(-1).view("u1"), second.reshape(-1).view("u1"))
+
+
+def is_as_before(part: Part, bits: Array) -> bool:
+    if part.source.before:
+        return same_bits(bits, part.bits(part.source.before.array))
+    return not (bits[0].any() or bits.any())  # the first row mostly settles it
+
+
+def shows_a_change(parts: list[Part]) -> bool:
+    if any(map(_digests_show_a_change, parts)):
+        return True
+    # The smallest first: one change is enough, and an arena takes long to scan.
+    by_size = sorted(parts, key=_size)
+    return not all(is_as_before(part, part.bits(expected_raw(part.source))) for part in by_size)
+
+
+def _size(part: Part) -> int:
+    return part.source.shape.size if isinstance(part, SurfacePart) else part.source.size
+
+
+def _digests_show_a_change(part: Part) -> bool:
+    """This spares unpacking. Only blocks that lie wholly in the part can tell."""
+    source = part.source
+    after = source.expected and source.expected.digests
+    if not after:
+        return False
+    before = source.before.digests if source.before else _digests_of_zeros(_size(part))
+    if not before:
+        return False
+    if isinstance(part, SurfacePart):
+        return not part.source.ignored_channels and before != after
+    first = block_count(part.span.start)
+    stop = len(after) if part.span.stop == _size(part) else part.span.stop // BLOCK_BYTES
+    return before[first:stop] != after[first:stop]
+
+
+@lru_cache(maxsize=16)
+def _digests_of_zeros(size: int) -> tuple[bytes, ...]:
+    whole, rest = divmod(size, BLOCK_BYTES)
+    digests = (block_digest(bytes(BLOCK_BYTES)),) * whole
+    return (*digests, block_digest(bytes(rest))) if rest else digests

@@ -5,46 +5,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from pytest_d4r.judge.differences import MovementResult, OutputResult
 from pytest_d4r.judge.words import Direction, Outcome, State
 
 _DIRECTIONS = ["", *Direction]
 _STATES = ["", *State]
-
-
-@dataclass(frozen=True)
-class OutputResult:
-    """One output that differs from the capture."""
-
-    key: str
-    title: str
-    type: str | None
-    places: tuple[str, ...]
-    figures: tuple[str, ...] = ()  # the numbers below, in words
-    differing: int = 0
-    measured: int = 0
-    # A mismatch with a NaN or an infinity makes these three infinitely bad.
-    max_abs: float = 0
-    max_ulp: float = 0
-    psnr: float = math.inf
-    nan: int = 0
-    inf: int = 0
-    nonfinite: int = 0
-    written: int | None = None  # with `total`, for a partly written surface
-    total: int | None = None
-
-
-@dataclass(frozen=True)
-class MovementResult:
-    """One output that differs between the baseline and the candidate."""
-
-    key: str
-    title: str
-    rose: int
-    fell: int
-    level: int
-    unranked: int
-    dropped: int
-    place: str
 
 
 @dataclass(frozen=True)

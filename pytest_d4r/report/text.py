@@ -6,7 +6,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pytest_d4r.judge.result import MovementResult, OutputResult, Result
+from pytest_d4r.judge.differences import MovementResult, OutputResult
+from pytest_d4r.judge.result import Result
 from pytest_d4r.judge.words import FAILING_STATES, Direction, State
 from pytest_d4r.report import code, extras
 from pytest_d4r.support.counts import agreeing, counted

@@ -7,9 +7,9 @@ from pathlib import Path
 from pytest_d4r.errors import D4rError, UnprovenError, UsageError
 from pytest_d4r.judge.conclude import Ending, conclude
 from pytest_d4r.judge.evidence import Evidence, Origin
-from pytest_d4r.judge.masks import Produced
 from pytest_d4r.judge.outcome import outcome
-from pytest_d4r.judge.outputs import compare
+from pytest_d4r.judge.outputs import compare, output_results
+from pytest_d4r.judge.parts import Produced
 from pytest_d4r.judge.result import Result
 from pytest_d4r.judge.rules import Asked
 from pytest_d4r.model import Launch
@@ -18,7 +18,7 @@ from pytest_d4r.report.gallery import Gallery
 from pytest_d4r.run.faults import fault_of
 from pytest_d4r.run.replay import Replay
 from pytest_d4r.run.rerun import portable_command
-from pytest_d4r.run.results import offset_options, output_results, with_verdict
+from pytest_d4r.run.results import offset_options, with_verdict
 from pytest_d4r.run.selection import by_kernel
 from pytest_d4r.run.session import Session
 from pytest_d4r.run.supplies import asked_supplies, used_supplies

@@ -10,8 +10,8 @@ from pathlib import Path
 from pytest_d4r.devices.protocol import LoadedModule
 from pytest_d4r.errors import D4rError, UnprovenError, UsageError
 from pytest_d4r.judge.evidence import Baseline, Evidence, Fault, Origin
-from pytest_d4r.judge.masks import Produced
 from pytest_d4r.judge.movement import Movement, movements
+from pytest_d4r.judge.parts import Produced
 from pytest_d4r.judge.words import State
 from pytest_d4r.model import Launch, Outputs
 from pytest_d4r.run.baselines import ONLY_JUDGE, BaselineFailed, SameSides, baseline_launch

@@ -10,7 +10,7 @@ from pytest_d4r.build.compiler import Source
 from pytest_d4r.build.jit import Built, Jit
 from pytest_d4r.devices.protocol import Device, DeviceInfo
 from pytest_d4r.errors import InputError, UnprovenError
-from pytest_d4r.judge.identity import launch_digest
+from pytest_d4r.judge.envelopes import launch_digest
 from pytest_d4r.model import Launch, Module
 from pytest_d4r.run.baselines import baseline_outputs
 from pytest_d4r.run.cases import Case, Inputs

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from pytest_d4r.judge.masks import SECOND_FILL, Produced
 from pytest_d4r.judge.outputs import Comparison, compare
+from pytest_d4r.judge.parts import SECOND_FILL, Produced
 from pytest_d4r.model import Array, Launch, Outputs
 from pytest_d4r.run.device import Side
 from pytest_d4r.support import progress

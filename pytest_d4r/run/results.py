@@ -1,17 +1,15 @@
 """From an examination and its verdict to the plain `Result` that reports are made of."""
 
-import math
-from dataclasses import fields, replace
+from dataclasses import replace
 from statistics import median
 
-from pytest_d4r.judge.bounds import Envelope
+from pytest_d4r.judge.envelopes import changed_limits
 from pytest_d4r.judge.evidence import Evidence
 from pytest_d4r.judge.known_failures import pin_of, pin_to_plain
-from pytest_d4r.judge.metrics import Errors
-from pytest_d4r.judge.movement import Movement
+from pytest_d4r.judge.movement import movement_results
 from pytest_d4r.judge.outcome import Verdict
-from pytest_d4r.judge.outputs import Comparison, Difference
-from pytest_d4r.judge.result import MovementResult, OutputResult, Result
+from pytest_d4r.judge.outputs import TYPE_IN_TOML, output_results
+from pytest_d4r.judge.result import Result
 from pytest_d4r.judge.words import FAILING_STATES
 from pytest_d4r.model import Launch
 from pytest_d4r.run.cases import CALL
@@ -20,10 +18,8 @@ from pytest_d4r.run.options import Options
 from pytest_d4r.run.rerun import rerun_command
 from pytest_d4r.run.supplies import used_supplies
 from pytest_d4r.sources.capture.facts import Ignore
-from pytest_d4r.support.counts import agreeing, counted
 
 # How to give a type to bytes that have none.
-_TYPE_A_LAUNCH = "give it one in d4r.toml"
 _TYPE_A_CALL = "pass it as an array of numbers, and a variable as such an array in `symbols`"
 
 
@@ -50,7 +46,7 @@ def result_of(examination: Examination, verdict: Verdict | None, test: str = "")
             offsets=offset_options(launch, settings, is_captured=case.is_captured),
             supplies=_supplies(examination, launch),
         )
-    how_to_type = _TYPE_A_CALL if case.option == CALL else _TYPE_A_LAUNCH
+    how_to_type = _TYPE_A_CALL if case.option == CALL else TYPE_IN_TOML
     if replayed := taken.get("replayed"):
         result = replace(
             result,
@@ -88,24 +84,8 @@ def with_verdict(result: Result, evidence: Evidence, verdict: Verdict) -> Result
         reasons=tuple(map(str, verdict.reasons)),
         notes=result.notes + verdict.notes,
         pin=pin_to_plain(pin_of(evidence)) if verdict.state in FAILING_STATES else None,
-        limits=_changed_limits(evidence.envelope, verdict.blessed) if verdict.blessed else (),
+        limits=changed_limits(evidence.envelope, verdict.blessed) if verdict.blessed else (),
     )
-
-
-def _changed_limits(old: Envelope | None, new: Envelope) -> tuple[tuple[str, ...], ...]:
-    was = _limits(old) if old else {}
-    now = _limits(new)
-    changed = [key for key in was | now if was.get(key) != now.get(key)]
-    return tuple((*key, was.get(key, "none"), now.get(key, "none")) for key in changed)
-
-
-def _limits(envelope: Envelope) -> dict[tuple[str, str], str]:
-    """By output and name. A limit of 0 is as good as none."""
-    limits = {(key, "mask"): mask for key, mask in envelope.masks.items()}
-    for key, bounds in envelope.outputs.items():
-        limits |= {(key, name): f"{value:g}" for name, value in bounds.limits.items() if value}
-        limits[key, "bits"] = bounds.bits
-    return limits
 
 
 def _with_baseline(result: Result, evidence: Evidence, how_to_type: str) -> Result:
@@ -115,7 +95,7 @@ def _with_baseline(result: Result, evidence: Evidence, how_to_type: str) -> Resu
     return replace(
         result,
         baseline_outputs=output_results(baseline.comparison, how_to_type),
-        movements=tuple(map(_movement_result, baseline.movements)),
+        movements=movement_results(baseline.movements),
         kernel_seconds=evidence.kernel_seconds,
         baseline_kernel_seconds=baseline.kernel_seconds,
     )
@@ -139,78 +119,3 @@ def offset_options(
         supplied = (text.partition("=")[0] for text in settings.tex)
         used += [f"--d4r-tex={offset}" for offset in supplied if int(offset) in textures]
     return tuple(used)
-
-
-def _movement_result(movement: Movement) -> MovementResult:
-    return MovementResult(**{f.name: getattr(movement, f.name) for f in fields(MovementResult)})
-
-
-def output_results(
-    comparison: Comparison, how_to_type: str = _TYPE_A_LAUNCH
-) -> tuple[OutputResult, ...]:
-    return tuple(_output_result(each, how_to_type) for each in comparison.differences)
-
-
-def _output_result(difference: Difference, how_to_type: str) -> OutputResult:
-    part = difference.part
-    errors = difference.errors
-    result = OutputResult(
-        key=part.key,
-        title=part.title,
-        type=part.element.name if part.element else None,
-        places=difference.places,
-        figures=_figures(difference, how_to_type),
-    )
-    if written := difference.written:
-        result = replace(result, written=written.elements, total=written.total)
-    if errors:
-        result = replace(result, differing=errors.differing, measured=errors.measured)
-    if errors and part.element:
-        result = replace(
-            result,
-            max_abs=math.inf if errors.infinite else errors.max_abs,
-            max_ulp=math.inf if errors.infinite else errors.max_ulp,
-            psnr=-math.inf if errors.infinite else errors.psnr,
-            nan=errors.nan,
-            inf=errors.inf,
-            nonfinite=errors.nonfinite,
-        )
-    return result
-
-
-def _figures(difference: Difference, how_to_type: str) -> tuple[str, ...]:
-    errors = difference.errors
-    lines = []
-    if written := difference.written:
-        line = f"partly written: {written.elements:,} of {counted(written.total, 'element')}"
-        matching = agreeing(written.elements, "that one matches", "all of those match")
-        lines.append(line if errors or not written.elements else f"{line}, and {matching}")
-    if not errors:
-        return tuple(lines)
-    noun = "element" if difference.part.element else "byte"
-    if not difference.part.key.startswith("surface"):
-        noun = f"changed {noun}"
-    share = f"{errors.differing:,} of {counted(errors.measured, noun)}"
-    verb = agreeing(errors.differing, "differs", "differ")
-    lines.append(f"{share} {verb} ({100 * errors.share:.3g}%)")
-    if difference.part.element:
-        lines += _sizes(errors)
-    else:
-        lines.append(f"no abs, ULP or PSNR without an element type: {how_to_type}")
-    return tuple(lines)
-
-
-def _sizes(errors: Errors) -> list[str]:
-    """A figure that covers only the finite pairs never stands as if it covered all."""
-    finite = f"max abs {errors.max_abs:.6g}, max ULP {errors.max_ulp:,}, PSNR {errors.psnr:.1f} dB"
-    if not errors.max_ulp:
-        finite = "only in a zero's sign"
-    if not errors.nonfinite:
-        return [finite]
-    mismatches = counted(errors.nonfinite, "non-finite mismatch")
-    line = f"{mismatches} ({errors.nan:,} NaN, {errors.inf:,} inf)"
-    if errors.payloads:
-        line += f", {errors.payloads:,} of them only in a NaN's payload"
-    if errors.differing == errors.nonfinite:
-        return [line]
-    return [line, f"the finite ones differ: {finite}"]

@@ -8,10 +8,10 @@ from pytest_d4r.build.texture.linking import link
 from pytest_d4r.build.texture.recipe import TextureRecipe
 from pytest_d4r.judge.evidence import Evidence
 from pytest_d4r.judge.outcome import outcome
+from pytest_d4r.judge.outputs import output_results
 from pytest_d4r.judge.words import Outcome, State
 from pytest_d4r.report.text import output_summary
 from pytest_d4r.run.replay import replay
-from pytest_d4r.run.results import output_results
 from pytest_d4r.run.session import Session
 from pytest_d4r.sources.capture.recording import with_expected
 

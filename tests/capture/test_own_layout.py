@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from pytest_d4r.errors import InputError, UnprovenError
-from pytest_d4r.judge.identity import launch_digest
+from pytest_d4r.judge.envelopes import launch_digest
 from pytest_d4r.model import (
     ELEMENTS,
     FORMATS,

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 from pytest_d4r.errors import DeviceError, InputError
-from pytest_d4r.judge.masks import Produced
 from pytest_d4r.judge.outputs import compare
+from pytest_d4r.judge.parts import Produced
 from pytest_d4r.model import FORMATS, Allocation, ImageShape, Launch, Module, Pointer, Surface
 from pytest_d4r.sources.pack.reader import PackStore
 from pytest_d4r.sources.pack.writer import PackWriter

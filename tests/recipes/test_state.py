@@ -7,8 +7,8 @@ import pytest
 
 from pytest_d4r.devices.cpu.device import CpuDevice
 from pytest_d4r.errors import InputError
-from pytest_d4r.judge.masks import Produced
 from pytest_d4r.judge.outputs import compare
+from pytest_d4r.judge.parts import Produced
 from pytest_d4r.run.cases import Inputs
 from pytest_d4r.run.options import Options
 from pytest_d4r.run.recipe_cases import RecipeLaunches

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from pytest_d4r.judge.masks import Produced
 from pytest_d4r.judge.outputs import compare
+from pytest_d4r.judge.parts import Produced
 from pytest_d4r.model import Allocation, Blob, Launch, Module, Outputs, Pointer
 from pytest_d4r.sources.capture.annotate import annotate
 from pytest_d4r.sources.capture.facts import facts_for, parse_facts

@@ -6,10 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from pytest_d4r.judge.masks import SECOND_FILL, Produced
+from pytest_d4r.judge.differences import MovementResult
 from pytest_d4r.judge.movement import movements
-from pytest_d4r.judge.outputs import compare
-from pytest_d4r.judge.result import MovementResult, Result
+from pytest_d4r.judge.outputs import compare, output_results
+from pytest_d4r.judge.parts import SECOND_FILL, Produced
+from pytest_d4r.judge.result import Result
 from pytest_d4r.model import (
     ELEMENTS,
     FORMATS,
@@ -27,7 +28,6 @@ from pytest_d4r.report.gallery import Gallery
 from pytest_d4r.report.html import to_html
 from pytest_d4r.report.pictures import pictures
 from pytest_d4r.run.replay import Replay
-from pytest_d4r.run.results import output_results
 
 EMPTY = Launch(Module("", ""), "kernel", (1, 1, 1), (1, 1, 1))
 FAILED = {"outcome": "failed", "state": "regressed", "reasons": ("it differs",)}

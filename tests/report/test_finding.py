@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from pytest_d4r.judge.result import CodeResult, OutputResult
+from pytest_d4r.judge.differences import OutputResult
+from pytest_d4r.judge.result import CodeResult
 from pytest_d4r.report import gallery
 from tests.report import runs
 from tests.report.runs import FAILED, PASSED, result

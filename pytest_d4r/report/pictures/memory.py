@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from pytest_d4r.judge.parts import MemoryPart
-from pytest_d4r.judge.spans import spans
+from pytest_d4r.judge.parts import MemoryPart, spans
 from pytest_d4r.model import Array, Region
 from pytest_d4r.report.pictures.operands import operands
 from pytest_d4r.report.pictures.samples import samples

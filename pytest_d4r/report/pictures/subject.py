@@ -7,11 +7,10 @@ from typing import Protocol
 
 import numpy as np
 
-from pytest_d4r.judge.masks import Produced, unwritten
+from pytest_d4r.judge.metrics import Grade, distances, grades
 from pytest_d4r.judge.movement import Elements, rank
 from pytest_d4r.judge.outputs import Comparison, Difference
-from pytest_d4r.judge.parts import Part, SurfacePart, expected_raw, parts
-from pytest_d4r.judge.ranking import Grade, distances, grades
+from pytest_d4r.judge.parts import Part, Produced, SurfacePart, expected_raw, parts, unwritten
 from pytest_d4r.model import Array, Launch
 
 CANDIDATE = "candidate"

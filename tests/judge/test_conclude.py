@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 from pytest_d4r.judge.conclude import Ending, conclude, is_whole
-from pytest_d4r.judge.result import MovementResult, OutputResult, Result, in_order
+from pytest_d4r.judge.differences import MovementResult, OutputResult
+from pytest_d4r.judge.result import Result, in_order
 from pytest_d4r.judge.rules import Asked, Supply
 
 

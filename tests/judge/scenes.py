@@ -10,13 +10,12 @@ from functools import cached_property
 import numpy as np
 import tomli_w
 
-from pytest_d4r.judge.bounds_text import envelope_to_plain
-from pytest_d4r.judge.envelopes import read_envelope
+from pytest_d4r.judge.envelopes import envelope_to_plain, read_envelope
 from pytest_d4r.judge.evidence import Baseline, Evidence
 from pytest_d4r.judge.known_failures import KnownFailures, pin_of, pin_to_plain
-from pytest_d4r.judge.masks import SECOND_FILL, Produced
 from pytest_d4r.judge.movement import movements
 from pytest_d4r.judge.outputs import compare
+from pytest_d4r.judge.parts import SECOND_FILL, Produced
 from pytest_d4r.judge.rules import Rules
 from pytest_d4r.model import (
     ELEMENTS,
@@ -32,7 +31,7 @@ from pytest_d4r.model import (
     Tolerance,
 )
 from pytest_d4r.support.tables import Table
-from tests.compare.oracle import TYPES, UNWRITTEN, Allowance
+from tests.judge.oracle import TYPES, UNWRITTEN, Allowance
 
 PACKED_WIDTHS = (10, 10, 10, 2)
 

@@ -5,15 +5,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from pytest_d4r.judge.changes import shows_a_change
-from pytest_d4r.judge.masks import Produced
 from pytest_d4r.judge.movement import movements
 from pytest_d4r.judge.outputs import compare
-from pytest_d4r.judge.parts import parts
+from pytest_d4r.judge.parts import Produced, parts, shows_a_change
 from pytest_d4r.model import FORMATS, Allocation, Blob, ImageShape, Outputs, Region, Surface
 from pytest_d4r.model.blobs import BLOCK_BYTES, LazyArrays, block_digest
-from tests.compare.oracle import UNWRITTEN
-from tests.compare.scenes import Image, Scene, Span, launch_of
+from tests.judge.oracle import UNWRITTEN
+from tests.judge.scenes import Image, Scene, Span, launch_of
 
 SIZE = 2 * BLOCK_BYTES + 8
 

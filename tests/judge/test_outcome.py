@@ -4,14 +4,14 @@ from dataclasses import replace
 
 import pytest
 
-from pytest_d4r.judge.bounds import Envelope
 from pytest_d4r.judge.code import KernelCode
+from pytest_d4r.judge.envelopes import Envelope
 from pytest_d4r.judge.evidence import Baseline, Evidence, Fault, KnownFailure, Origin
 from pytest_d4r.judge.outcome import outcome
 from pytest_d4r.judge.rules import Bless, Rules
 from pytest_d4r.judge.words import State
-from tests.compare.oracle import UNWRITTEN, Allowance
-from tests.compare.scenes import Image, Scene, Span
+from tests.judge.oracle import UNWRITTEN, Allowance
+from tests.judge.scenes import Image, Scene, Span
 
 ONE = 0x3F800000
 NAN = 0x7FC00000

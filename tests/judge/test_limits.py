@@ -13,10 +13,10 @@ from pytest_d4r.judge import metrics
 from pytest_d4r.judge.outcome import outcome
 from pytest_d4r.judge.rules import Bless
 from pytest_d4r.model import ELEMENTS, Tolerance
-from tests.compare import oracle
-from tests.compare.chance import EFFORT, SUBJECTS, Chance, edges, scenes
-from tests.compare.oracle import INFINITE, UNWRITTEN, Allowance
-from tests.compare.scenes import Span, stored_envelope, stored_failure
+from tests.judge import oracle
+from tests.judge.chance import EFFORT, SUBJECTS, Chance, edges, scenes
+from tests.judge.oracle import INFINITE, UNWRITTEN, Allowance
+from tests.judge.scenes import Span, stored_envelope, stored_failure
 
 COUNTS = ("measured", "differing", "max_ulp", "nan", "inf", "nonfinite", "payloads")
 CEILINGS = ("max_abs", "max_ulp", "share", "nan", "inf", "nonfinite")

@@ -5,9 +5,9 @@ import random
 from functools import cache
 
 from pytest_d4r.model import FORMATS
-from tests.compare import oracle
-from tests.compare.oracle import TYPES, UNWRITTEN, Allowance, Float
-from tests.compare.scenes import Image, Scene, Span
+from tests.judge import oracle
+from tests.judge.oracle import TYPES, UNWRITTEN, Allowance, Float
+from tests.judge.scenes import Image, Scene, Span
 
 EFFORT = int(os.environ.get("ORACLE_EFFORT", "1"))  # multiplies the number of scenes
 ALLOWANCES = (

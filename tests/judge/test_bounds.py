@@ -5,14 +5,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from pytest_d4r.judge.bounds import Envelope
-from pytest_d4r.judge.identity import launch_digest
+from pytest_d4r.judge.envelopes import Envelope, launch_digest
 from pytest_d4r.judge.outputs import array_digest
 from pytest_d4r.model import Blob, Module, Pointer, Sampler, Texture
 from pytest_d4r.model.launch import Handle, Window
 from pytest_d4r.support.digests import digest
-from tests.compare.oracle import UNWRITTEN
-from tests.compare.scenes import Image, Scene, Span, stored_envelope
+from tests.judge.oracle import UNWRITTEN
+from tests.judge.scenes import Image, Scene, Span, stored_envelope
 
 ONE = 0x3C00
 BIG = 0x6400  # 1024, where a step is 1

@@ -12,10 +12,10 @@ from pytest_d4r.judge.movement import movements
 from pytest_d4r.judge.outcome import outcome
 from pytest_d4r.judge.rules import Bless
 from pytest_d4r.model import ELEMENTS, Allocation, Blob, Region
-from tests.compare import oracle
-from tests.compare.chance import ALLOWANCES, SUBJECTS, Chance, edges, scenes
-from tests.compare.oracle import TYPES, UNWRITTEN
-from tests.compare.scenes import (
+from tests.judge import oracle
+from tests.judge.chance import ALLOWANCES, SUBJECTS, Chance, edges, scenes
+from tests.judge.oracle import TYPES, UNWRITTEN
+from tests.judge.scenes import (
     Image,
     Scene,
     Span,

@@ -7,16 +7,13 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from pytest_d4r.judge.masks import SECOND_FILL, Produced
 from pytest_d4r.judge.movement import movements
-from pytest_d4r.judge.outputs import compare
-from pytest_d4r.judge.parts import SurfacePart
-from pytest_d4r.judge.places import extent
-from pytest_d4r.judge.spans import layout, spans
+from pytest_d4r.judge.outputs import compare, extent
+from pytest_d4r.judge.parts import SECOND_FILL, Produced, SurfacePart, layout, spans
 from pytest_d4r.model import ELEMENTS, FORMATS, Allocation, Blob, ImageShape, Pointer, Region
-from tests.compare.chance import Chance
-from tests.compare.oracle import UNWRITTEN, Allowance
-from tests.compare.scenes import Image, Scene, Span, launch_of, produced_of
+from tests.judge.chance import Chance
+from tests.judge.oracle import UNWRITTEN, Allowance
+from tests.judge.scenes import Image, Scene, Span, launch_of, produced_of
 
 ONE = 0x3C00
 INFINITY = 0x7C00
