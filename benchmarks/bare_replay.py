@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.common import seconds
-from pytest_d4r.build.nvcc import find_nvcc
+from pytest_d4r.build.compilers import find_nvcc
 
 _SAMPLED = 10
 

@@ -4,9 +4,8 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.common import ROOT, best_of, report, seconds
-from pytest_d4r.build.compiler import Source
+from pytest_d4r.build.compilers import Nvrtc, Source
 from pytest_d4r.build.jit import Jit
-from pytest_d4r.build.nvrtc import Nvrtc
 from pytest_d4r.build.tools import Runner
 from pytest_d4r.devices.cpu.device import CpuDevice
 from pytest_d4r.run.options import Options

@@ -17,7 +17,7 @@ import numpy as np
 
 from benchmarks.approximations.forms import open_gpu
 from benchmarks.common import denoiser_launches, report
-from pytest_d4r.build.nvcc import find_nvcc
+from pytest_d4r.build.compilers import find_nvcc
 from pytest_d4r.devices.cpu.device import CpuDevice
 from pytest_d4r.errors import RaceError
 from pytest_d4r.model import Allocation, Blob, Launch, Module, Pointer

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pytest_d4r.build.jit import choose_compiler
-from pytest_d4r.build.texture.toolchain import LLVM_TOOLS, find_tool
+from pytest_d4r.build.texture.steps import LLVM_TOOLS, find_tool
 from pytest_d4r.devices import self_test
 from pytest_d4r.devices.driver.device import DriverDevice
 from pytest_d4r.devices.driver.features import MissingFeature

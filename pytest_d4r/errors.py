@@ -1,4 +1,9 @@
-"""Errors that the user can mend. Any other exception is a bug and keeps its traceback."""
+"""Errors that the user can mend: our own, and failures of the machine.
+
+Any other exception is a bug and keeps its traceback.
+"""
+
+import errno
 
 
 class D4rError(Exception):
@@ -31,3 +36,37 @@ class RaceError(DeviceError):
 
 class BuildError(D4rError):
     """A compiler or another tool failed, or made something that we refuse."""
+
+
+_MEMORY = "out of memory{}. Free some, raise the limit on this process, or take fewer launches."
+_ADVICE = {
+    errno.ENOSPC: "Free some space on that disk, or on the one that holds the temporary folder.",
+    errno.EDQUOT: "Free some of your quota on that disk.",
+    errno.EFBIG: "Raise the limit on the size of files (ulimit -f).",
+    errno.EMFILE: "Raise the limit on open files (ulimit -n), or use fewer jobs.",
+    errno.ENFILE: "Close other programs, or use fewer jobs.",
+    errno.EAGAIN: "Raise the limit on processes (ulimit -u), or use fewer jobs.",
+    errno.EROFS: "Name a place that you can write to.",
+    errno.EACCES: "Check its permissions, and that no other program holds it open.",
+    errno.EPERM: "Check its permissions.",
+    errno.EIO: "Check the disk or the network share.",
+    errno.ENAMETOOLONG: "Name a shorter path.",
+    errno.ELOOP: "Check the links on that path.",
+}
+# How the system, its loader and Python's threads say that they got no memory.
+_NO_MEMORY = ("failed to map segment", "cannot allocate memory", "can't start new thread")
+
+
+def machine_problem(error: BaseException) -> str | None:
+    """A message for the user. None if the error may be a bug, which keeps its traceback."""
+    if isinstance(error, MemoryError):
+        return _MEMORY.format(f" ({error})" if str(error) else "")
+    said = str(error).lower()
+    if isinstance(error, OSError | ImportError | RuntimeError):
+        for words in _NO_MEMORY:
+            if words in said:
+                return _MEMORY.format(f" ({words})")
+    if isinstance(error, OSError) and error.errno in _ADVICE:
+        place = f"{error.filename}: " if error.filename else ""
+        return f"{place}{error.strerror}. {_ADVICE[error.errno]}"
+    return None

@@ -8,8 +8,8 @@ import zipfile
 from contextlib import closing
 from pathlib import Path
 
-from pytest_d4r.bisect.worktree import _run_in_shell
-from pytest_d4r.support.commands import command_line, split_command
+from pytest_d4r.bisect.git import _run_in_shell
+from pytest_d4r.support.processes import command_line, split_command
 from tests import samples
 from tests.helpers import d4r, run, run_pytest
 

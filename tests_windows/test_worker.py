@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from pytest_d4r.errors import DeviceError
-from pytest_d4r.support.commands import command_line
+from pytest_d4r.support.processes import command_line
 from tests.devices.driver_launches import device_on, launch_of, words_of
 from tests.helpers import ROOT, wait_until
 

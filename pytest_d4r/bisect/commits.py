@@ -7,12 +7,10 @@ from functools import partial
 from pathlib import Path
 
 from pytest_d4r.bisect.answer import Answer
-from pytest_d4r.bisect.git import git, resolve
+from pytest_d4r.bisect.git import Builder, commit_series, git, resolve, worktree
 from pytest_d4r.bisect.judge import CannotTell
-from pytest_d4r.bisect.series import commit_series
 from pytest_d4r.bisect.sources import Sources
 from pytest_d4r.bisect.subjects import Failure, Subject, subject_of
-from pytest_d4r.bisect.worktree import Builder, worktree
 from pytest_d4r.errors import BuildError, UsageError
 from pytest_d4r.run.session import Session
 from pytest_d4r.support import progress

@@ -4,10 +4,9 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
+from pytest_d4r.bisect.git import complete_checkout, worktree
 from pytest_d4r.bisect.judge import CannotTell, Judge
-from pytest_d4r.bisect.series import complete_checkout
 from pytest_d4r.bisect.subjects import Failure
-from pytest_d4r.bisect.worktree import worktree
 from pytest_d4r.errors import BuildError, InputError, UsageError
 from pytest_d4r.model import Module
 from pytest_d4r.run.cases import Case, Inputs

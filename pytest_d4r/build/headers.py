@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from pytest_d4r.build.freshness import Depends
+from pytest_d4r.support.cache import Depends
 from pytest_d4r.support.files import decode_text, lies_in
 
 # They add to the search path of gcc, clang or cl, or choose what those run.

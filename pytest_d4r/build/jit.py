@@ -9,18 +9,15 @@ from functools import cached_property
 from pathlib import Path
 
 from pytest_d4r import __version__
-from pytest_d4r.build import nvrtc
-from pytest_d4r.build.cache import BuildCache, Product
-from pytest_d4r.build.compiler import Compiler, Source
+from pytest_d4r.build.compilers import Compiler, Nvcc, Nvrtc, Source, find_nvcc, has_nvrtc
 from pytest_d4r.build.headers import paths_in
-from pytest_d4r.build.nvcc import Nvcc, find_nvcc
-from pytest_d4r.build.options import JitOptions
 from pytest_d4r.build.passes import Pass, hold_version, newest_ptx
-from pytest_d4r.build.tools import Runner, identity
+from pytest_d4r.build.tools import JitOptions, Runner, identity
 from pytest_d4r.devices.protocol import DeviceInfo
 from pytest_d4r.errors import BuildError, UsageError
 from pytest_d4r.model import Module
 from pytest_d4r.ptx.binaries.modules import read_ptx
+from pytest_d4r.support.cache import BuildCache, Product
 from pytest_d4r.support.files import read_bytes
 
 _DEFAULT_SM = 89  # the denoisers' target, and the newest that ZLUDA knows
@@ -40,8 +37,8 @@ def choose_compiler(name: str) -> Compiler:
         return Nvcc(Path(name))
     if name != "nvrtc" and (path := find_nvcc()):
         return Nvcc(path)
-    if name != "nvcc" and nvrtc.is_installed():
-        return nvrtc.Nvrtc()
+    if name != "nvcc" and has_nvrtc():
+        return Nvrtc()
     raise BuildError(
         f"{name or 'a CUDA compiler'} was not found. `pip install pytest-d4r[nvrtc]` gives NVRTC, "
         "and --d4r-compiler=PATH names an nvcc."
@@ -74,7 +71,7 @@ class Jit:
         cubin_arch = native if cubin else ""
         if is_ptx and not (passes or cubin_arch or self._options.ptx_version):
             return _as_written(source)
-        if cubin_arch and (passes or is_ptx) and isinstance(self.compiler, nvrtc.Nvrtc):
+        if cubin_arch and (passes or is_ptx) and isinstance(self.compiler, Nvrtc):
             raise BuildError(f"{source.path}: NVRTC cannot make a cubin of PTX. Use nvcc.")
 
         built = _as_written(source) if is_ptx else self._compile(source)

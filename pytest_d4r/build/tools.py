@@ -1,4 +1,7 @@
-"""Running a build tool."""
+"""Running a build tool, and the few options that builds take.
+
+Any object that has those options will do, such as a run's own.
+"""
 
 import os
 import shlex
@@ -7,12 +10,47 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
 from pytest_d4r.errors import BuildError
 from pytest_d4r.support import progress
 from pytest_d4r.support.digests import stamp
 from pytest_d4r.support.files import reason
 from pytest_d4r.support.processes import kill_tree
+
+
+class ToolOptions(Protocol):
+    @property
+    def cache_dir(self) -> Path | None: ...
+
+    @property
+    def compile_timeout(self) -> float: ...
+
+    @property
+    def show_commands(self) -> bool: ...
+
+
+class JitOptions(ToolOptions, Protocol):
+    @property
+    def compiler(self) -> str: ...
+
+    @property
+    def arch(self) -> str: ...
+
+    @property
+    def ptx_version(self) -> str: ...
+
+
+class TextureOptions(ToolOptions, Protocol):
+    @property
+    def zluda(self) -> str: ...
+
+    @property
+    def rocm(self) -> Path | None: ...
+
+    @property
+    def jobs(self) -> int: ...
+
 
 _TAIL_LINES = 40
 

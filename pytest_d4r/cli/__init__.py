@@ -8,8 +8,7 @@ from collections.abc import Sequence
 
 from pytest_d4r import __version__
 from pytest_d4r.cli.commands import COMMANDS, overview
-from pytest_d4r.errors import D4rError, InputError, UsageError
-from pytest_d4r.support.machine import machine_problem
+from pytest_d4r.errors import D4rError, InputError, UsageError, machine_problem
 
 _STRICT_HANDLERS = ("strict", "surrogateescape")
 FAILED = 1

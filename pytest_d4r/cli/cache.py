@@ -4,9 +4,9 @@ import argparse
 import math
 from pathlib import Path
 
-from pytest_d4r.build.pruning import prune, stored
 from pytest_d4r.cli.arguments import add_settings, settings_of
 from pytest_d4r.errors import UsageError
+from pytest_d4r.support.cache import prune, stored
 from pytest_d4r.support.counts import counted
 from pytest_d4r.support.files import cache_root
 from pytest_d4r.support.tables import listing

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from pytest_d4r.build import passes
-from pytest_d4r.build.compiler import Source
+from pytest_d4r.build.compilers import Source
 from pytest_d4r.build.jit import Jit
 from pytest_d4r.cli.arguments import BUILDS, add_settings, path, settings_of
 from pytest_d4r.devices.protocol import DeviceInfo

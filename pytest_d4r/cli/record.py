@@ -24,8 +24,12 @@ from pytest_d4r.run.replay import provenance_of
 from pytest_d4r.run.session import open_session
 from pytest_d4r.run.supplies import refuse_compiler_options
 from pytest_d4r.sources.capture.folder import Capture
-from pytest_d4r.sources.capture.recording import only_capture, record_capture
-from pytest_d4r.sources.capture.saving import refuse_overlap, save_recording
+from pytest_d4r.sources.capture.recording import (
+    only_capture,
+    record_capture,
+    refuse_overlap,
+    save_recording,
+)
 from pytest_d4r.sources.capture.store import PACK_NAME
 from pytest_d4r.sources.recipe.recording import record_recipe
 from pytest_d4r.support.counts import counted

@@ -1,15 +1,45 @@
-"""What a kernel's text says about the things that a launch of it needs."""
+"""What a kernel's text says about a launch of it.
+
+Its statements name the variables and images that the launch needs. The C++ signature in its name
+gives element types to the memory that its arguments point into.
+"""
 
 import re
-from dataclasses import dataclass
+from collections import defaultdict
+from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import pairwise
 
-from pytest_d4r.intercept.signature import Pointee, parameter_pointees
-from pytest_d4r.model import Module
+from pytest_d4r.model import ELEMENTS, Allocation, Element, Module, Pointer, Region
 from pytest_d4r.ptx.handles import image_uses
 from pytest_d4r.ptx.parser import ParsedModule, parse
 from pytest_d4r.ptx.syntax import Name, Variable
 from pytest_d4r.ptx.tokens import IDENTIFIER
+from pytest_d4r.support.cxx_names import cxx_name, parameter_types
+from pytest_d4r.support.cxx_types import CxxType, cxx_type
+
+
+@dataclass(frozen=True)
+class Pointee:
+    element: Element
+    is_in_table: bool = False  # the parameter points to pointers, which point to the numbers
+
+
+def parameter_pointees(kernel: str, count: int) -> list[Pointee | None]:
+    """For each of `count` parameters, the numbers that it points to, if their type is known."""
+    return [_pointee(cxx_type(each)) for each in parameter_types(kernel, count)]
+
+
+def short_name(kernel: str) -> str:
+    """`ns::reduce` for `void ns::reduce<float, 256>(float*)`."""
+    return cxx_name(kernel).template or kernel
+
+
+def _pointee(parameter: CxxType) -> Pointee | None:
+    if not parameter.element or parameter.pointers not in (1, 2):
+        return None
+    return Pointee(parameter.element, is_in_table=parameter.pointers == 2)
+
 
 _NAME = re.compile(IDENTIFIER, re.ASCII)
 _REFERENCES = ("texref", "surfref", "samplerref")
@@ -94,3 +124,49 @@ def _names_reached(parsed: ParsedModule, kernel: str) -> set[str]:
         pending += found - names
         names |= found
     return names
+
+
+_Starts = dict[int, Element | None]  # where pointers point in an allocation, and at what
+
+
+def with_types(
+    allocations: list[Allocation], arguments: tuple[Pointer, ...], facts: KernelFacts
+) -> list[Allocation]:
+    """A type holds from where its pointer points up to where a pointer of another type does."""
+    starts: dict[int, _Starts] = defaultdict(dict)
+
+    def claim(pointer: Pointer, element: Element | None) -> None:
+        claimed = starts[pointer.allocation]
+        claimed[pointer.delta] = claimed.get(pointer.delta) or element
+
+    for each in allocations:
+        if each.symbol:
+            starts[each.index][0] = ELEMENTS.get(facts.variables[each.symbol].type)
+    tables = []
+    for pointer in arguments:
+        pointee = facts.pointees.get(pointer.offset)
+        claim(pointer, pointee.element if pointee and not pointee.is_in_table else None)
+        if pointee and pointee.is_in_table:
+            tables.append((pointer, pointee.element))
+    for table, element in tables:
+        holder = allocations[table.allocation]
+        later = (start for start in starts[holder.index] if start > table.delta)
+        end = min(later, default=holder.size)
+        for stored in holder.pointers:
+            if table.delta <= stored.offset < end:
+                claim(stored, element)
+    return [replace(each, regions=_regions(starts[each.index], each.size)) for each in allocations]
+
+
+def _regions(starts: _Starts, size: int) -> tuple[Region, ...]:
+    regions: list[Region] = []
+    for start, end in pairwise([*sorted(starts), size]):
+        element = starts[start]
+        if not element or end - start < element.size:
+            continue
+        stop = end - (end - start) % element.size
+        if regions and regions[-1].stop == start and regions[-1].element == element:
+            regions[-1] = replace(regions[-1], stop=stop)
+        else:
+            regions.append(Region(start, stop, element))
+    return tuple(regions)

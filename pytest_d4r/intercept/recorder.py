@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from pytest_d4r import __version__
 from pytest_d4r.errors import D4rError, InputError
 from pytest_d4r.intercept.driver import LaunchSite
-from pytest_d4r.intercept.signature import short_name
+from pytest_d4r.intercept.kernel_facts import short_name
 from pytest_d4r.model import Launch
 from pytest_d4r.model.consistency import inconsistencies
 from pytest_d4r.sources.capture.folder import RECORDER

@@ -5,13 +5,17 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pytest_d4r.intercept.channel import Process
-from pytest_d4r.intercept.driver import NotFollowed, RemoteDriver
-from pytest_d4r.intercept.images import ARRAY_3D, ImageObject, array_shape
-from pytest_d4r.intercept.kernel_facts import KernelFacts
-from pytest_d4r.intercept.memory import AddressSpace, Extent, words_of
+from pytest_d4r.intercept.driver import NotFollowed, Process, RemoteDriver
+from pytest_d4r.intercept.kernel_facts import KernelFacts, with_types
 from pytest_d4r.intercept.modules import Loaded
-from pytest_d4r.intercept.regions import with_types
+from pytest_d4r.intercept.resources import (
+    ARRAY_3D,
+    AddressSpace,
+    Extent,
+    ImageObject,
+    array_shape,
+    words_of,
+)
 from pytest_d4r.intercept.state import ProgramState
 from pytest_d4r.model import (
     ELEMENTS,

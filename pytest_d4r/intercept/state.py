@@ -8,13 +8,17 @@ from contextlib import suppress
 from typing import TypeAlias
 
 from pytest_d4r.devices.driver import api
-from pytest_d4r.intercept import images
-from pytest_d4r.intercept.channel import DriverCall, Process, low_half
-from pytest_d4r.intercept.driver import NotFollowed
-from pytest_d4r.intercept.images import ImageObject, ImageSource
-from pytest_d4r.intercept.memory import AddressSpace, Extent
+from pytest_d4r.intercept import resources
+from pytest_d4r.intercept.driver import DriverCall, NotFollowed, Process, low_half
 from pytest_d4r.intercept.modules import Image, KnownKernel, Loaded, Loader
-from pytest_d4r.intercept.references import SETTERS, References
+from pytest_d4r.intercept.resources import (
+    SETTERS,
+    AddressSpace,
+    Extent,
+    ImageObject,
+    ImageSource,
+    References,
+)
 from pytest_d4r.model.relocation import WORD
 
 # Runtimes before CUDA 12 load modules through a private table, and not through named calls.
@@ -184,12 +188,12 @@ class ProgramState:
 
     @_after("cuArrayCreate")
     def _create_array(self, out: int, descriptor: int, *_: int) -> None:
-        width, height, code, channels = self._process.unpack(images.ARRAY_2D, descriptor)
+        width, height, code, channels = self._process.unpack(resources.ARRAY_2D, descriptor)
         self.arrays[self._process.word(out)] = (width, height, 0, code, channels, 0)
 
     @_after("cuArray3DCreate")
     def _create_3d_array(self, out: int, descriptor: int, *_: int) -> None:
-        self.arrays[self._process.word(out)] = self._process.unpack(images.ARRAY_3D, descriptor)
+        self.arrays[self._process.word(out)] = self._process.unpack(resources.ARRAY_3D, descriptor)
 
     @_after("cuArrayDestroy")
     def _destroy_array(self, array: int, *_: int) -> None:
@@ -199,14 +203,14 @@ class ProgramState:
     def _create_texture(self, out: int, resource: int, sampler: int, view: int, *_: int) -> None:
         sampling = self._process.read(sampler, ctypes.sizeof(api.CUDA_TEXTURE_DESC))
         self.textures[self._process.word(out)] = ImageObject(
-            resource=ImageSource(*self._process.unpack(images.RESOURCE, resource)),
+            resource=ImageSource(*self._process.unpack(resources.RESOURCE, resource)),
             sampler=api.CUDA_TEXTURE_DESC.from_buffer_copy(sampling),
             has_view=bool(view),
         )
 
     @_after("cuSurfObjectCreate")
     def _create_surface(self, out: int, resource: int, *_: int) -> None:
-        described = ImageSource(*self._process.unpack(images.RESOURCE, resource))
+        described = ImageSource(*self._process.unpack(resources.RESOURCE, resource))
         self.surfaces[self._process.word(out)] = ImageObject(described)
 
     @_after("cuTexObjectDestroy")

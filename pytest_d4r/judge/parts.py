@@ -25,7 +25,7 @@ from pytest_d4r.model import (
 )
 from pytest_d4r.model.blobs import BLOCK_BYTES, block_count, block_digest
 from pytest_d4r.support.digests import digest
-from pytest_d4r.support.equality import same_bytes
+from pytest_d4r.support.threads import same_bytes
 
 
 def spans(allocation: Allocation) -> list[Region]:

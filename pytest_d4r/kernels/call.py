@@ -38,6 +38,6 @@ class Call:
 def save_launch(
     launch: Launch, folder: Path, provenance: Mapping[str, str], *, replace: bool
 ) -> None:
-    from pytest_d4r.sources.capture.saving import save_recording
+    from pytest_d4r.sources.capture.recording import save_recording
 
     save_recording(folder, [(launch, "")], provenance, packed=False, again=replace)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
-from pytest_d4r.build.compiler import Source
+from pytest_d4r.build.compilers import Source
 from pytest_d4r.build.jit import Jit
 from pytest_d4r.errors import D4rError, DeviceError, UsageError
 from pytest_d4r.judge.evidence import Origin

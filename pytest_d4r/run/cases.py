@@ -39,7 +39,7 @@ from pytest_d4r.support.sources import is_source
 from pytest_d4r.support.tables import Table
 
 if TYPE_CHECKING:
-    from pytest_d4r.build.compiler import Source
+    from pytest_d4r.build.compilers import Source
     from pytest_d4r.build.passes import Pass
 
 CALL = "call"  # a case that a test made with `d4r_kernel`

@@ -19,7 +19,7 @@ from pytest_d4r.support.files import read_text
 from pytest_d4r.support.sources import CXX_SUFFIXES
 
 if TYPE_CHECKING:
-    from pytest_d4r.build.compiler import Source
+    from pytest_d4r.build.compilers import Source
     from pytest_d4r.build.passes import Pass
 
 ModuleFor = Callable[[DeviceInfo], Module]
@@ -66,7 +66,7 @@ class Edit:
         return build if kernels_named(module, kernel) else None
 
     def _source(self, like: "Source | None") -> "Source":
-        from pytest_d4r.build.compiler import Source
+        from pytest_d4r.build.compilers import Source
 
         if not like:
             return Source(self.path, arch="")

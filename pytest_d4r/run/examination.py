@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 from pytest_d4r.devices.protocol import LoadedModule
-from pytest_d4r.errors import D4rError, UnprovenError, UsageError
+from pytest_d4r.errors import D4rError, UnprovenError, UsageError, machine_problem
 from pytest_d4r.judge.evidence import Baseline, Evidence, Fault, Origin
 from pytest_d4r.judge.movement import Movement, movements
 from pytest_d4r.judge.parts import Produced
@@ -24,7 +24,6 @@ from pytest_d4r.run.session import Session
 from pytest_d4r.support.counts import agreeing
 from pytest_d4r.support.digests import digest
 from pytest_d4r.support.files import safe_name
-from pytest_d4r.support.machine import machine_problem
 from pytest_d4r.support.owned import OwnedFolder
 
 _TIMING_RUNS = 5

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cache, cached_property, lru_cache, partial
 from pathlib import Path
 
-from pytest_d4r.build.compiler import Source
+from pytest_d4r.build.compilers import Source
 from pytest_d4r.build.jit import Built, Jit
 from pytest_d4r.devices.protocol import Device, DeviceInfo
 from pytest_d4r.errors import InputError, UnprovenError
@@ -29,10 +29,10 @@ from pytest_d4r.sources.recipe.contents import recipe_digest, source_digest
 from pytest_d4r.sources.recipe.recipe import RecipeStep, Variant, find_recipes, read_recipe
 from pytest_d4r.sources.recipe.variables import module_variables
 from pytest_d4r.sources.recipe.writes import writable
-from pytest_d4r.support.commands import command_line
 from pytest_d4r.support.cxx_names import cxx_name
 from pytest_d4r.support.digests import digest
 from pytest_d4r.support.files import safe_name
+from pytest_d4r.support.processes import command_line
 from pytest_d4r.support.tables import listing
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from pytest_d4r.run.cases import CALL, Case
 from pytest_d4r.run.device import Side
 from pytest_d4r.run.options import Options
-from pytest_d4r.support.commands import command_line
+from pytest_d4r.support.processes import command_line
 from pytest_d4r.support.sources import is_source
 from pytest_d4r.support.suites import suite_path
 

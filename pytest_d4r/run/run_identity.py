@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from pytest_d4r import __version__
-from pytest_d4r.build.compiler import Source
+from pytest_d4r.build.compilers import Source
 from pytest_d4r.errors import D4rError
 from pytest_d4r.run.cases import Case
 from pytest_d4r.run.options import OPTIONS, Options

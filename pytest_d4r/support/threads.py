@@ -5,7 +5,10 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
+
+if TYPE_CHECKING:
+    from pytest_d4r.model import Array
 
 T = TypeVar("T")
 _NAME = "d4r-pool"
@@ -35,3 +38,22 @@ def map_slices(work: Callable[[slice], T], length: int, step: int) -> list[T]:
     if len(slices) < 2 or threading.current_thread().name.startswith(_NAME):
         return [work(piece) for piece in slices]
     return list(_pool().map(work, slices))
+
+
+_COMPARED_BYTES = 3 << 20
+
+
+def same_bytes(first: "Array", second: "Array") -> bool:
+    """Of two equally long, contiguous uint8 arrays."""
+    if first.ctypes.data == second.ctypes.data:
+        return True
+    whole = first.size // 8 * 8
+    a, b = first[:whole].view("u8"), second[:whole].view("u8")
+    found: list[slice] = []
+
+    def compare(piece: slice) -> None:
+        if not found and (a[piece] != b[piece]).any():
+            found.append(piece)
+
+    map_slices(compare, a.size, _COMPARED_BYTES // 8)
+    return not found and first[whole:].tobytes() == second[whole:].tobytes()

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from pytest_d4r.build.texture.folder import PASSED, ObjectFolder
+from pytest_d4r.build.texture.builder import PASSED, ObjectFolder
 from pytest_d4r.judge.result import Result
 from pytest_d4r.judge.words import FAILING_STATES, Outcome, State
 from pytest_d4r.run.cases import Case

@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from pytest_d4r.build.texture.builder import rewrite_all
-from pytest_d4r.build.texture.linking import link
-from pytest_d4r.build.texture.recipe import TextureRecipe
+from pytest_d4r.build.texture.recipe import TextureRecipe, link
 from pytest_d4r.judge.evidence import Evidence
 from pytest_d4r.judge.outcome import outcome
 from pytest_d4r.judge.outputs import output_results

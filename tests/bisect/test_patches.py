@@ -6,8 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from pytest_d4r.bisect.series import commit_series
-from pytest_d4r.bisect.worktree import Builder, worktree
+from pytest_d4r.bisect.git import Builder, commit_series, worktree
 from pytest_d4r.errors import BuildError, UsageError
 from pytest_d4r.support.owned import is_cache
 from tests.bisect import history

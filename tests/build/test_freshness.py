@@ -8,12 +8,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from pytest_d4r.build.cache import BuildCache, Product
-from pytest_d4r.build.compiler import Source
-from pytest_d4r.build.freshness import Depends
+from pytest_d4r.build.compilers import Source
 from pytest_d4r.build.jit import Jit
 from pytest_d4r.devices.protocol import DeviceInfo
 from pytest_d4r.sources.recipe.recipe import read_recipe
+from pytest_d4r.support.cache import BuildCache, Depends, Product
 from tests.helpers import tool
 
 OLD = "#define VALUE 1234\n"

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import pytest
 
-from pytest_d4r.build.cache import BuildCache
-from pytest_d4r.build.compiler import Source, check_version
+from pytest_d4r.build.compilers import Source, check_version
 from pytest_d4r.build.jit import Jit
 from pytest_d4r.build.passes import Pass
 from pytest_d4r.devices.protocol import DeviceInfo
 from pytest_d4r.errors import BuildError
 from pytest_d4r.run.options import Options
+from pytest_d4r.support.cache import BuildCache
 from tests.helpers import d4r, tool, wait_until
 
 CPU = DeviceInfo("cpu", "")

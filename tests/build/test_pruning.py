@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from pytest_d4r.build import pruning
-from pytest_d4r.build.cache import BuildCache, Product
-from pytest_d4r.intercept import library
+from pytest_d4r.intercept import program
+from pytest_d4r.support import cache
+from pytest_d4r.support.cache import BuildCache, Product
 from pytest_d4r.support.owned import mark_cache
 from tests.helpers import contents, d4r
 
@@ -43,16 +43,16 @@ def test_clearing_takes_what_is_marked_or_sealed_and_nothing_else():
 def test_the_first_releases_unmarked_entries_go_only_from_our_own_folder(monkeypatch):
     fill()
     (CACHE / "runs" / "notes.txt").touch()
-    monkeypatch.setattr(pruning, "default_cache_root", CACHE.absolute)
+    monkeypatch.setattr(cache, "default_cache_root", CACHE.absolute)
     d4r("cache", "clear", f"--cache-dir={CACHE}").expect(0, "removed 5 entries")
     assert list(contents(CACHE)) == [Path("runs/notes.txt")]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="`d4r capture` runs only on Linux")
 def test_the_capture_library_is_listed_and_removed_but_not_its_lookalikes(monkeypatch):
-    monkeypatch.setattr(library, "INSTALLED", Path("nothing installed"))
-    monkeypatch.setattr(pruning, "default_cache_root", CACHE.absolute)
-    built = library.hook_library(CACHE)
+    monkeypatch.setattr(program, "INSTALLED", Path("nothing installed"))
+    monkeypatch.setattr(cache, "default_cache_root", CACHE.absolute)
+    built = program.hook_library(CACHE)
     lookalikes = {
         "copy.so": built.read_bytes(),
         "0123456789ab.so": b"mine",

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from pytest_d4r.build.texture.bitcode import make_linkable
+from pytest_d4r.build.texture.steps import make_linkable
 from pytest_d4r.model import Module
 from pytest_d4r.zluda.overrides import module_hash
 from tests import doubles, samples

@@ -7,9 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from pytest_d4r.build.texture.linking import link
-from pytest_d4r.build.texture.recipe import KernelRecipe
-from pytest_d4r.build.texture.rewriting import rewrite
+from pytest_d4r.build.texture.recipe import KernelRecipe, link, rewrite
 from pytest_d4r.model import Module
 from pytest_d4r.run.choice import DeviceChoice
 from pytest_d4r.run.kinds import open_device

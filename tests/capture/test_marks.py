@@ -8,7 +8,7 @@ import pytest
 
 from pytest_d4r.run.options import Options
 from pytest_d4r.run.session import open_session
-from pytest_d4r.sources.capture.saving import save_recording
+from pytest_d4r.sources.capture.recording import save_recording
 from tests import samples
 from tests.helpers import d4r, run_pytest
 

@@ -13,7 +13,7 @@ import pytest
 from pytest_d4r.devices.driver import process
 from pytest_d4r.devices.driver.wrapper import wrapper_command
 from pytest_d4r.errors import DeviceError, UsageError
-from pytest_d4r.support.commands import command_line
+from pytest_d4r.support.processes import command_line
 from tests import doubles, samples
 from tests.devices.driver_launches import INCREMENT, device_on, launch_of, words_of
 from tests.helpers import ROOT, processes_in, run_pytest, tool, wait_until

@@ -3,7 +3,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from pytest_d4r.intercept import library
+from pytest_d4r.intercept import program
 from tests import doubles
 from tests.helpers import tool
 from tests.intercept.building import PROGRAMS, compile_kernels, shared_program
@@ -14,7 +14,7 @@ def hook_cache(tmp_path_factory):
     """A cache that holds the preloaded library, in case the install did not build it."""
     tool("cc")
     folder = tmp_path_factory.mktemp("hook")
-    library.hook_library(folder)
+    program.hook_library(folder)
     return folder
 
 

@@ -10,7 +10,7 @@ import pytest
 
 from pytest_d4r.devices.protocol import DeviceInfo
 from pytest_d4r.errors import UsageError
-from pytest_d4r.intercept import capturing, checking
+from pytest_d4r.intercept import capturing
 from pytest_d4r.intercept.recorder import NOT_REPLAYED
 from pytest_d4r.model import Outputs
 from pytest_d4r.sources.pack.writer import PackWriter
@@ -68,7 +68,7 @@ def test_the_size_limit_marks_what_is_too_large_and_ends_a_full_capture(on_the_d
 
 
 def test_a_launch_whose_replay_differs_is_marked(on_the_double, monkeypatch):
-    class OffByOneBit(checking.DriverDevice):
+    class OffByOneBit(capturing.DriverDevice):
         """A test double of a GPU on which the kernel has a race."""
 
         @property
@@ -80,7 +80,7 @@ def test_a_launch_whose_replay_differs_is_marked(on_the_double, monkeypatch):
             data[-1] ^= 1
             return Outputs({launch.arena.index: data}, {})
 
-    monkeypatch.setattr(checking, "DriverDevice", OffByOneBit)
+    monkeypatch.setattr(capturing, "DriverDevice", OffByOneBit)
     Path("precious").write_text("mine")
     d4r("capture", "out", "--", *on_the_double("tidy", "plain")).expect(0, "0 reproduced, 1 marked")
     assert "does not reproduce" in launches_in("out")[0].unproven

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from pytest_d4r.intercept import building, library
-from pytest_d4r.intercept.references import SETTERS
-from pytest_d4r.intercept.requests import LAUNCH_CALLS
+from pytest_d4r.intercept import building, program
+from pytest_d4r.intercept.follower import LAUNCH_CALLS
+from pytest_d4r.intercept.resources import SETTERS
 from pytest_d4r.intercept.state import HANDLERS
 from tests.helpers import d4r
 
@@ -17,10 +17,10 @@ from tests.helpers import d4r
 def not_installed(monkeypatch, tmp_path):
     """The install left a library of other sources, and PATH has no compiler."""
     Path("_hook.abi3.so").write_bytes(b"\x7fELF d4r_0123456789abcdef")
-    monkeypatch.setattr(library, "INSTALLED", tmp_path)
+    monkeypatch.setattr(program, "INSTALLED", tmp_path)
     monkeypatch.setenv("D4R_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setattr(library.importlib.util, "find_spec", lambda name: None)
+    monkeypatch.setattr(program.importlib.util, "find_spec", lambda name: None)
 
 
 def fake_compiler(name, script):
@@ -45,9 +45,9 @@ def test_a_compiler_that_fails_is_quoted(not_installed):
 def test_the_next_compiler_is_tried_and_its_library_is_kept(not_installed):
     fake_compiler("cc", "exit 1")
     fake_compiler("clang", 'all="$*"; while [ "$1" != -o ]; do shift; done; echo "$all" > "$2"')
-    built = library.hook_library()
+    built = program.hook_library()
     Path("clang").unlink()
-    assert library.hook_library() == built
+    assert program.hook_library() == built
     assert "hook.c" in built.read_text()
 
 

@@ -5,11 +5,8 @@ from pathlib import Path
 import pytest
 
 from pytest_d4r.intercept.driver import LaunchSite
-from pytest_d4r.intercept.kernel_facts import kernel_facts
-from pytest_d4r.intercept.modules import Image
-from pytest_d4r.intercept.regions import with_types
-from pytest_d4r.intercept.targets import capability, lowered
-from pytest_d4r.intercept.trimming import LARGE_BYTES, trimmed
+from pytest_d4r.intercept.kernel_facts import kernel_facts, with_types
+from pytest_d4r.intercept.modules import LARGE_BYTES, Image, capability, lowered, trimmed
 from pytest_d4r.model import Allocation, Blob, Module, Pointer
 
 

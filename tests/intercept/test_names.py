@@ -1,7 +1,7 @@
 import pytest
 
+from pytest_d4r.intercept.kernel_facts import parameter_pointees, short_name
 from pytest_d4r.intercept.recorder import Wanted
-from pytest_d4r.intercept.signature import parameter_pointees, short_name
 from pytest_d4r.support.demangle import demangle
 
 

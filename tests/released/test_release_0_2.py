@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from pytest_d4r.build.cache import BuildCache
 from pytest_d4r.run.options import OPTIONS
+from pytest_d4r.support.cache import BuildCache
 from pytest_d4r.zluda.database import Cache
 from tests.helpers import D4R, contents, d4r, run, run_pytest
 

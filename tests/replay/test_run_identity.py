@@ -13,7 +13,7 @@ from pytest_d4r.run.plan import Plan
 from pytest_d4r.run.run_identity import launches_digest, run_identity
 from pytest_d4r.sources.capture import contents
 from pytest_d4r.sources.capture.folder import Capture
-from pytest_d4r.sources.capture.saving import save_recording
+from pytest_d4r.sources.capture.recording import save_recording
 from tests import samples
 from tests.helpers import d4r, flip_bit
 

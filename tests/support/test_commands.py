@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from pytest_d4r.errors import UsageError
-from pytest_d4r.support.commands import command_line, quote_for_cmd, split_command
+from pytest_d4r.support.processes import command_line, quote_for_cmd, split_command
 
 
 def test_words_reach_a_program_unchanged_through_the_shell():

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from pytest_d4r.bisect.worktree import Builder
+from pytest_d4r.bisect.git import Builder
 from pytest_d4r.errors import UsageError
 from pytest_d4r.zluda.discovery import Zluda
 from tests.bisect.history import git

@@ -1,29 +1,131 @@
-"""From a helper and an edited module to a verified code object. Each step is cached."""
+"""From a HIP helper and a rewritten module to a verified code object. Each step is cached.
 
+The tools are found in Linux and Windows layouts. The helper's LLVM text is edited on the way, so
+that ZLUDA's own LLVM can link it.
+"""
+
+import json
 import os
 import re
+import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from pytest_d4r import __version__
 from pytest_d4r.build import headers
-from pytest_d4r.build.cache import BuildCache, Product
-from pytest_d4r.build.freshness import Depends
-from pytest_d4r.build.options import TextureOptions
-from pytest_d4r.build.texture import bitcode
 from pytest_d4r.build.texture.recipe import KernelRecipe, TextureRecipe
-from pytest_d4r.build.texture.toolchain import Toolchain
-from pytest_d4r.build.tools import Runner, identity, tail
+from pytest_d4r.build.tools import Runner, TextureOptions, identity, tail
 from pytest_d4r.devices.driver.device import DriverDevice, DriverSetup
 from pytest_d4r.errors import BuildError, DeviceError, InputError, UsageError
 from pytest_d4r.model import Module
 from pytest_d4r.ptx.binaries.amdgpu import parse_code_object
-from pytest_d4r.support.files import read_bytes
+from pytest_d4r.support.cache import BuildCache, Depends, Product
+from pytest_d4r.support.files import read_bytes, read_text
+from pytest_d4r.zluda import discovery
 from pytest_d4r.zluda.discovery import Zluda, rocm_libraries, with_library_folders
 from pytest_d4r.zluda.switches import EXTRA_BC, PREFIX, Switches
+
+LLVM_TOOLS = ("clang++", "llvm-dis", "llvm-as")
+_LLVM_FOLDERS = ("bin", "lib/llvm/bin", "llvm/bin")
+_EMITTER_FOLDERS = ("", "bin", "examples", "target/release/examples")
+
+
+def _executable(root: Path, folders: tuple[str, ...], name: str) -> Path | None:
+    candidates = (root / folder / (name + suffix) for folder in folders for suffix in ("", ".exe"))
+    return next((path for path in candidates if path.is_file() and os.access(path, os.X_OK)), None)
+
+
+def find_tool(hip_root: Path | None, name: str) -> Path:
+    usual = os.environ.get("HIP_PATH") or os.environ.get("ROCM_PATH") or "/opt/rocm"
+    root = hip_root or Path(usual)
+    if found := _executable(root, _LLVM_FOLDERS, name):
+        return found
+    # A root that the user named is never passed over for whatever is on PATH.
+    if not hip_root and (on_path := shutil.which(name)):
+        return Path(on_path)
+    raise BuildError(
+        f"checking the tools: {name} is not in {root}/bin or {root}/lib/llvm/bin. Name a HIP or "
+        "LLVM root with --hip-root."
+    )
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    clang: Path
+    disassembler: Path
+    assembler: Path
+    emitter: Path | discovery.Zluda  # without d4r_emit, ZLUDA dumps the same object
+    zluda_build: Any  # its build-info.json
+
+    @classmethod
+    def find(cls, hip_root: Path | None, zluda_root: Path | None, zluda: str) -> "Toolchain":
+        clang, disassembler, assembler = (find_tool(hip_root, name) for name in LLVM_TOOLS)
+        if not zluda_root and (found := discovery.find(zluda)):
+            zluda_root = found[0].library.parent
+        return cls(
+            clang=clang,
+            disassembler=disassembler,
+            assembler=assembler,
+            emitter=_emitter(zluda_root),
+            zluda_build=_build_info(zluda_root),
+        )
+
+
+def _emitter(root: Path | None) -> Path | discovery.Zluda:
+    if named := os.environ.get("D4R_ZLUDA_EMIT"):
+        if not os.path.isfile(named):
+            raise BuildError(
+                f"checking the tools: D4R_ZLUDA_EMIT names {named}, which is not there"
+            )
+        return Path(named).absolute()
+    if root and (emitter := _executable(root, _EMITTER_FOLDERS, "d4r_emit")):
+        return emitter
+    if root and (library := discovery.library_in(root)):
+        return discovery.Zluda(library)
+    raise BuildError(
+        f"checking the tools: d4r_emit is not in {root or 'any known place'}. "
+        "Name d4r's ZLUDA with --zluda-root, or the tool with D4R_ZLUDA_EMIT."
+    )
+
+
+def _build_info(root: Path | None) -> Any:
+    if not root or not (path := root / "build-info.json").is_file():
+        return None
+    try:
+        return json.loads(read_text(path))
+    except ValueError as error:
+        raise InputError(f"{path} is not valid JSON: {error}") from None
+
+
+_DROPPED_LINE = re.compile(
+    r"^(?:@llvm\.(?:compiler\.)?used\b|!llvm\.module\.flags\b"
+    r'|.*__hip_cuid|!\d+ = .*"wchar_size").*\n?',
+    re.MULTILINE,
+)
+_ATTRIBUTE_GROUP = re.compile(r"^attributes #\d+ = .*", re.MULTILINE)
+_DROPPED_ATTRIBUTE = re.compile(r' (?:optnone\b|"target-(?:cpu|features)"="[^"]*")')
+
+
+def make_linkable(text: str) -> str:
+    text = _DROPPED_LINE.sub("", text)
+    return _ATTRIBUTE_GROUP.sub(lambda group: _DROPPED_ATTRIBUTE.sub("", group[0]), text)
+
+
+def shader_mode_in(text: str, kernel: str) -> str:
+    """What the kernel's attributes ask for: cu, wgp, or nothing."""
+    name = re.escape(kernel)
+    defined = re.search(rf'^define .*@(?:{name}|"{name}")\(.*\)[^()]*?(#\d+)', text, re.MULTILINE)
+    if not defined:
+        return ""
+    feature = re.search(rf"^attributes {defined[1]} = .*([-+])cumode\b", text, re.MULTILINE)
+    if not feature:
+        return ""
+    return "cu" if feature[1] == "+" else "wgp"
+
 
 Files = Mapping[str, bytes]
 _HELPER_FLAGS = (
@@ -107,7 +209,7 @@ class Steps:
         self._verify(kernel, emitted)
         logs = {
             "helper.log": compiled["log"],
-            "bitcode.log": linkable["log"],
+            "log": linkable["log"],
             "emit.log": emitted["log"],
         }
         return emitted["object"], logs
@@ -159,7 +261,7 @@ class Steps:
                 step, [tools.disassembler, "helper.bc", "-o", "helper.ll"], folder=scratch
             )
             text = scratch / "helper.ll"
-            text.write_text(bitcode.make_linkable(text.read_text("utf-8")), "utf-8")
+            text.write_text(make_linkable(text.read_text("utf-8")), "utf-8")
             log += self._runner.run(
                 step, [tools.assembler, "helper.ll", "-o", "linkable.bc"], folder=scratch
             )
@@ -244,7 +346,7 @@ class Steps:
                 + tail(emitted["log"].decode())
             )
         if "llvm" in emitted:
-            modes.append(bitcode.shader_mode_in(emitted["llvm"].decode(errors="replace"), kernel))
+            modes.append(shader_mode_in(emitted["llvm"].decode(errors="replace"), kernel))
         if wrong := [mode or "the default" for mode in modes if mode != recipe.shader_mode]:
             raise BuildError(
                 f"{step}: the emitter ignored the shader mode {recipe.shader_mode} and used "

@@ -12,8 +12,6 @@ from pathlib import Path
 
 import msgpack
 
-from pytest_d4r.build.cache import BuildCache, Product
-from pytest_d4r.build.freshness import Depends
 from pytest_d4r.devices.compiler.assembly import read_kernels, target_of
 from pytest_d4r.devices.compiler.compilers import OUTPUT, SOURCE, OfflineCompiler
 from pytest_d4r.devices.compiler.refusals import is_parse_error
@@ -21,6 +19,7 @@ from pytest_d4r.errors import UsageError
 from pytest_d4r.judge.code import KernelCode
 from pytest_d4r.model import Module
 from pytest_d4r.ptx.parser import entry_names
+from pytest_d4r.support.cache import BuildCache, Depends, Product
 from pytest_d4r.support.files import reason
 from pytest_d4r.support.processes import kill_tree
 from pytest_d4r.zluda.discovery import with_library_folders

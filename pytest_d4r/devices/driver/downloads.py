@@ -11,8 +11,7 @@ from pytest_d4r.devices.driver.transfers import Transfers, pieces, row_pieces
 from pytest_d4r.model import Array, Blob, ImageShape
 from pytest_d4r.model.blobs import BLOCK_BYTES, Digests, block_digest
 from pytest_d4r.ptx.syntax import align_up
-from pytest_d4r.support.equality import same_bytes
-from pytest_d4r.support.threads import in_background, map_slices
+from pytest_d4r.support.threads import in_background, map_slices, same_bytes
 
 _COPY_BYTES = 16 * BLOCK_BYTES  # threads check one copy while the next is on its way
 _SHARE_BYTES = 2 * BLOCK_BYTES

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from pytest_d4r.errors import UsageError
-from pytest_d4r.support.commands import split_command
+from pytest_d4r.support.processes import split_command
 
 # These exit with 0 whatever they find, unless they are told otherwise.
 _CHECKERS = ("compute-sanitizer", "valgrind")

@@ -5,7 +5,7 @@ from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 
-from pytest_d4r.build.compiler import Source
+from pytest_d4r.build.compilers import Source
 from pytest_d4r.build.jit import Jit
 from pytest_d4r.devices.protocol import DeviceInfo
 from pytest_d4r.errors import InputError

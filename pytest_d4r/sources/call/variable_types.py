@@ -7,7 +7,7 @@ whose instance for `decltype(weights)` has that type in its name.
 from collections.abc import Sequence
 from dataclasses import replace
 
-from pytest_d4r.build.compiler import Source
+from pytest_d4r.build.compilers import Source
 from pytest_d4r.build.jit import Jit
 from pytest_d4r.devices.protocol import DeviceInfo
 from pytest_d4r.errors import BuildError, InputError

@@ -12,8 +12,8 @@ import numpy as np
 from pytest_d4r.errors import UsageError
 from pytest_d4r.model.blobs import BLOCK_BYTES, Array, Blob, block_digest
 from pytest_d4r.sources.pack import layout
-from pytest_d4r.sources.pack.frames import PackFile, blaming
 from pytest_d4r.sources.pack.layout import NOTHING, Content, Piece
+from pytest_d4r.sources.pack.reader import PackFile, blaming
 from pytest_d4r.support.files import cannot_write
 from pytest_d4r.support.threads import map_slices
 

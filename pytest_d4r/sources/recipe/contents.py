@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
-from pytest_d4r.build.compiler import Source
+from pytest_d4r.build.compilers import Source
 from pytest_d4r.build.headers import paths_in
 from pytest_d4r.sources.capture.contents import capture_digest, contents_digest
 from pytest_d4r.sources.capture.folder import Capture

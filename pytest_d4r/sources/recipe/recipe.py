@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_d4r.build import passes
-from pytest_d4r.build.compiler import Source
+from pytest_d4r.build.compilers import Source
 from pytest_d4r.errors import InputError, UsageError
 from pytest_d4r.model import Module, Tolerance
 from pytest_d4r.ptx.names import instances_among
