@@ -12,7 +12,7 @@ from benchmarks.common import report, seconds
 from pytest_d4r.devices.driver.device import DriverDevice
 from pytest_d4r.model import Module
 from pytest_d4r.support.threads import usable_cores
-from pytest_d4r.zluda.database import Cache
+from pytest_d4r.zluda.cache import Cache
 from pytest_d4r.zluda.discovery import Zluda
 from pytest_d4r.zluda.switches import Switches
 from tests import doubles, samples

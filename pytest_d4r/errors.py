@@ -30,6 +30,10 @@ class DeviceError(D4rError):
     """A module did not compile, or a launch failed, crashed or ran out of time."""
 
 
+class OutOfMemoryError(DeviceError):
+    """The GPU had no room, which another launch or another program may be to blame for."""
+
+
 class RaceError(DeviceError):
     """A launch's result is not defined, so no device is to blame for it."""
 

@@ -25,9 +25,8 @@ from pytest_d4r.support.files import lies_in, reason, staged_folder
 from pytest_d4r.support.owned import CACHE_MARKER, mark_cache
 from pytest_d4r.support.processes import kill_tree
 from pytest_d4r.support.programs import ProgramKind, program_kind
-from pytest_d4r.zluda.discovery import library_in
-from pytest_d4r.zluda.isolation import Watched
-from pytest_d4r.zluda.linking import linked_llvm
+from pytest_d4r.zluda.cache import Watched
+from pytest_d4r.zluda.discovery import library_in, linked_llvm
 
 # Commits of patches need an author, and git's messages must not be translated.
 _ENVIRONMENT = {

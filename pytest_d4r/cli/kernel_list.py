@@ -4,8 +4,7 @@ import argparse
 
 from pytest_d4r.cli.arguments import path
 from pytest_d4r.support.counts import counted
-from pytest_d4r.zluda.kernel_list import write_kernel_list
-from pytest_d4r.zluda.overrides import KERNEL_LIST
+from pytest_d4r.zluda.overrides import KERNEL_LIST, write_kernel_list
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from pytest_d4r.devices.protocol import Device, DeviceInfo
 from pytest_d4r.errors import InputError, MarkedError, UnprovenError, UsageError
 from pytest_d4r.model import Blob, ImageShape, Launch, Module
-from pytest_d4r.ptx.binaries.index import ModuleIndex, find_module
+from pytest_d4r.ptx.binaries.modules import ModuleIndex, find_module
 from pytest_d4r.run.device import Side
 from pytest_d4r.run.edits import ANY_DEVICE, Edit, ModuleFor, with_module
 from pytest_d4r.run.options import Options

@@ -1,33 +1,156 @@
-"""Finding a ZLUDA build, and the environment that its worker needs."""
+"""Finding a ZLUDA build, the files that belong to it, and the environment that its worker needs.
 
+A build is named by its library, by a folder that holds one, or by the name of an install. An
+install keeps a record of its files, so that a lost one is named before the loader trips over it.
+"""
+
+import json
 import os
+import re
+import shutil
+import subprocess
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 from platformdirs import user_data_path
 
 from pytest_d4r.devices.driver.device import DriverSetup
 from pytest_d4r.errors import UsageError
 from pytest_d4r.support.digests import digest, file_digest
-from pytest_d4r.support.files import cache_root
-from pytest_d4r.support.owned import mark_cache
-from pytest_d4r.support.tables import listing
-from pytest_d4r.zluda.database import Cache
-from pytest_d4r.zluda.isolation import Isolation, Watched
-from pytest_d4r.zluda.layout import DRIVERS, load_order
-from pytest_d4r.zluda.linking import linked_llvm
-from pytest_d4r.zluda.record import Install
+from pytest_d4r.support.files import cache_root, leaves_folder, write_atomic
+from pytest_d4r.support.owned import OwnedFolder, files_under, mark_cache
+from pytest_d4r.support.programs import ProgramKind, program_kind
+from pytest_d4r.support.tables import Table, listing
+from pytest_d4r.zluda.cache import Cache, Isolation, Turns, Watched
 from pytest_d4r.zluda.switches import EXTRA_BC, NATIVE_DIR, Switches
-from pytest_d4r.zluda.turns import Turns
+
+DRIVERS = ("nvcuda.dll", "libnvcuda.so", "libcuda.so.1", "libcuda.so")
+ALIASES = {
+    "cublas.dll": ("cublas64_11.dll",),
+    "cusparse.dll": ("cusparse64_11.dll",),
+    "cufft.dll": ("cufft64_10.dll",),
+    "cufftw.dll": ("cufftw64_10.dll",),
+    "nvrtc.dll": ("nvrtc64_112_0.dll",),
+    "cublasLt.dll": ("cublasLt64_11.dll",),
+    "cudnn.dll": ("cudnn64_9.dll",),
+    "libnvcuda.so": ("libcuda.so", "libcuda.so.1"),
+}
+
+
+def load_order(library: Path, hip_folder: Path) -> list[Path]:
+    """A replay needs the HIP runtime and none of the maths libraries, which may not even load.
+
+    ZLUDA loads the runtime by name on its first call, and so gets the one that is loaded here.
+    """
+    return [library, *sorted(hip_folder.glob("amdhip64*.dll"))]
+
+
+_LOADED_LIBRARY = re.compile(r"=> (/.*) \(0x")
+_SYSTEM_FOLDERS = ("/lib", "/usr/lib")
+
+
+def is_script(program: Path) -> bool:
+    """Whatever runs and is no binary, so a batch file too."""
+    return program_kind(program) is not ProgramKind.BINARY
+
+
+def own_libraries(binary: Path) -> list[Path]:
+    """Any LLVM that it loads, and whatever else it loads that is not the system's."""
+    ldd = shutil.which("ldd")
+    if not ldd or is_script(binary):
+        return sorted(binary.parent.glob("*LLVM*.dll"))
+    # As when we start it, its own folder is searched first.
+    folders = filter(None, (str(binary.parent), os.environ.get("LD_LIBRARY_PATH")))
+    environment = os.environ | {"LD_LIBRARY_PATH": os.pathsep.join(folders)}
+    listed = subprocess.run(
+        [ldd, binary], capture_output=True, text=True, check=False, env=environment
+    )
+    paths = _LOADED_LIBRARY.findall(listed.stdout)
+    return [Path(p) for p in paths if "LLVM" in p or not p.startswith(_SYSTEM_FOLDERS)]
+
+
+def linked_llvm(library: Path) -> list[Path]:
+    """Of a driver's libraries, only these decide its code. ROCm's others are large."""
+    return [path for path in own_libraries(library) if re.search("LLVM|lld", path.name)]
+
+
+RECORD_NAME = "d4r-install.json"
+_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Install:
+    folder: Path
+    source: str
+    sha256: str
+    files: tuple[str, ...]
+
+    @classmethod
+    def read(cls, folder: Path) -> "Install | None":
+        path = folder / RECORD_NAME
+        if not path.is_file():
+            return None
+        root = Table.read_json(path, "is damaged ({}). Delete the folder and install again.")
+        root.check_version(_VERSION)
+        for name in root.texts("files"):
+            if leaves_folder(name):
+                raise root.error("files", f"{PureWindowsPath(name)} is outside the install")
+        return cls(
+            folder=folder,
+            source=root.text("source"),
+            sha256=root.text("sha256"),
+            files=root.texts("files"),
+        )
+
+    def write(self) -> None:
+        record = {
+            "version": _VERSION,
+            "source": self.source,
+            "sha256": self.sha256,
+            "files": self.files,
+        }
+        write_atomic(self.folder / RECORD_NAME, json.dumps(record, indent=1) + "\n")
+
+    def own_files(self) -> list[str]:
+        """The record, and the files that are still as they were installed."""
+        owned = OwnedFolder(self.folder)
+        if owned.is_marked:
+            return [RECORD_NAME, *filter(owned.is_ours, self.files)]
+        # The first release kept no digests, but it wrote the record last. So a file that the
+        # system says was last touched before the record is the one that was installed.
+        recorded = (self.folder / RECORD_NAME).stat().st_mtime_ns
+        present = set(files_under(self.folder))
+        names = [name for name in self.files if name in present]
+        untouched = [name for name in names if _last_touched(self.folder / name) <= recorded]
+        return [RECORD_NAME, *untouched]
+
+    @property
+    def missing(self) -> list[str]:
+        return [name for name in self.files if not (self.folder / name).exists()]
+
+    def check_whole(self) -> None:
+        if missing := self.missing:
+            raise UsageError(
+                f"{self.folder} has lost {listing(missing)} since it was installed. An antivirus "
+                "often removes ZLUDA's libraries: exclude the folder, and install it again."
+            )
+
+
+def _last_touched(path: Path) -> int:
+    """A copy can bring an old time of modification with it, but gets a new `ctime`."""
+    status = path.lstat()
+    return max(status.st_mtime_ns, status.st_ctime_ns)
+
 
 D4R_VARIABLES = ("D4R_ZLUDA_LIBCUDA", "D4R_ZLUDA_DIR")  # with which d4r names its build
 _WINDOWS = sys.platform == "win32"
 # The driver's names on this system.
 _LIBRARIES = tuple(name for name in DRIVERS if name.endswith(".dll") == _WINDOWS)
-_SUBFOLDERS = ("", "target/release", "zluda", "lib")
+# Where `cargo xtask` builds: with --release, with the profile of upstream's CI, and by default.
+CARGO_FOLDERS = ("target/release", "target/release-lto", "target/debug")
 _D4R_FOLDERS = (".cache/d4r-zluda-rr", ".cache/d4r-zluda-current")
 _D4R_ROCM = ".cache/d4r-rocm-deps/root/opt/rocm"
 # Version 1 made ZLUDA's folder itself, so there that folder says nothing about the build.
@@ -131,8 +254,17 @@ def _default_rocm() -> Path:
 
 
 def library_in(folder: Path) -> Path | None:
-    candidates = (folder / subfolder / name for subfolder in _SUBFOLDERS for name in _LIBRARIES)
-    return next(filter(Path.is_file, candidates), None)
+    return built_file(folder, _LIBRARIES, ("", *CARGO_FOLDERS, "zluda", "lib"))
+
+
+def built_file(folder: Path, names: Sequence[str], subfolders: Iterable[str]) -> Path | None:
+    """The first that exists. Of cargo's profiles the newest counts, as others may lack a patch."""
+    candidates = (folder / subfolder / name for subfolder in subfolders for name in names)
+    found = [path for path in candidates if path.is_file()]
+    by_cargo = [path for path in found if path.is_relative_to(folder / "target")]
+    if by_cargo and found[0] in by_cargo:
+        return max(by_cargo, key=lambda path: path.stat().st_mtime_ns)
+    return found[0] if found else None
 
 
 def locate(place: str) -> Zluda:

@@ -1,32 +1,177 @@
 """Fills ZLUDA's cache in parallel.
 
-ZLUDA drops an insert when another process holds its cache. So each job compiles into a cache of
-its own, and this process alone moves rows into the real one, after each module.
+ZLUDA drops an insert when another process holds its cache. So each `CompileJob` compiles into a
+cache of its own, and sees what ZLUDA did from that cache's rows. This process alone moves rows into
+the real one, after each module. The `Backlog` hands out modules as memory allows.
 """
 
 import shutil
 import threading
 import time
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from pytest_d4r.errors import InputError
+import psutil
+
+from pytest_d4r.devices.driver.device import DriverDevice, DriverSetup, DroppedKernels
+from pytest_d4r.errors import DeviceError, InputError, UsageError
 from pytest_d4r.model import Module
+from pytest_d4r.ptx.parser import entry_names
 from pytest_d4r.support import progress
 from pytest_d4r.support.digests import digest
 from pytest_d4r.support.locks import exclusive
 from pytest_d4r.support.threads import usable_cores
-from pytest_d4r.zluda.backlog import Backlog
-from pytest_d4r.zluda.database import Cache, module_key
+from pytest_d4r.zluda.cache import Cache, Row, Watched, module_key, system_cache, text_key
 from pytest_d4r.zluda.discovery import Zluda
-from pytest_d4r.zluda.fatbins import Builds
-from pytest_d4r.zluda.isolation import Watched
-from pytest_d4r.zluda.job import CompileJob, Load
+from pytest_d4r.zluda.fatbins import Builds, pack
+from pytest_d4r.zluda.overrides import was_taken
 from pytest_d4r.zluda.switches import Switches
+
+# A guess from d4r's reports: a few megabytes of PTX take a few gigabytes to compile.
+_JOB_BYTES = 300 << 20
+_BYTES_PER_PTX_BYTE = 1000
+
+
+class Backlog:
+    """Shared by the jobs' threads. The largest goes first, so that the jobs end together."""
+
+    def __init__(self, waiting: Iterable[Builds]) -> None:
+        self.is_stopped = False
+        self._waiting = sorted(waiting, key=_memory_needed)  # taken from the end
+        self._turn = threading.Condition()
+        self._free_bytes = psutil.virtual_memory().available
+        self._running = 0
+
+    @contextmanager
+    def next(self) -> Iterator[Builds]:
+        """Waits until there is memory for one, and holds that. Empty once nothing is left."""
+        builds = self._take()
+        try:
+            yield builds
+        finally:
+            if builds:
+                with self._turn:
+                    self._free_bytes += _memory_needed(builds)
+                    self._running -= 1
+                    self._turn.notify_all()
+
+    def stop(self) -> None:
+        with self._turn:
+            self.is_stopped = True
+            self._turn.notify_all()
+
+    def _take(self) -> Builds:
+        with self._turn:
+            while self._waiting and not self.is_stopped:
+                needed = _memory_needed(self._waiting[-1])
+                free = min(self._free_bytes, psutil.virtual_memory().available)
+                if needed <= free or not self._running:  # with no job to wait for, try anyway
+                    self._free_bytes -= needed
+                    self._running += 1
+                    return self._waiting.pop()
+                self._turn.wait(timeout=1)  # other programs free memory without telling us
+        return ()
+
+
+def _memory_needed(builds: Builds) -> int:
+    return _JOB_BYTES + _BYTES_PER_PTX_BYTE * max(len(module.image) for module in builds)
+
+
+@dataclass(frozen=True)
+class Load:
+    """What came of loading one fatbin."""
+
+    module: Module  # the build that ZLUDA took; the last one if that cannot be told
+    seconds: float = 0
+    rows: tuple[Row, ...] = ()  # under the key of the module's own text
+    is_new: bool = False  # whether ZLUDA added a row
+    is_native: bool = False  # whether native objects serve every kernel
+    error: DeviceError | None = None
+
+    @property
+    def loads(self) -> bool:
+        return self.error is None or isinstance(self.error, DroppedKernels)
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether it loaded well and left no row, although it needs one."""
+        return not (self.rows or self.error or self.is_native)
+
+
+class CompileJob:
+    def __init__(self, setup: DriverSetup, own: Cache) -> None:
+        """`own` is a new cache, which `setup` tells ZLUDA to use."""
+        assert setup.image_of
+        self.own = own
+        self._text_of = setup.image_of
+        own_setup = replace(
+            setup,
+            image_of=lambda module: module.cubin or b"",  # `_load` puts what ZLUDA is to get there
+            turn_to_load=nullcontext,  # the precompile makes up for a lost row itself
+        )
+        self.device = DriverDevice(own_setup)
+
+    def open(self) -> bool:
+        """Whether ZLUDA uses this job's cache. If not, it uses the system's."""
+        try:
+            _ = self.device.worker
+        except DeviceError as error:
+            library = self.device.setup.libraries[0]
+            raise UsageError(f"ZLUDA at {library} cannot open: {error}") from None
+        return self.own.has_folder
+
+    def load(self, builds: Builds, lend: Callable[[Collection[str]], None]) -> Load:
+        """`lend` copies the known rows of some texts into `own`, so that ZLUDA can take one."""
+        is_private = self.open()
+        try:
+            texts = [self._text_of(module) for module in builds]
+        except DeviceError as error:
+            return Load(builds[-1], error=error)
+        if is_private:
+            lend([text_key(text) for text in texts])
+        return self._load(builds, texts, self.own if is_private else system_cache())
+
+    def _load(self, builds: Builds, texts: list[bytes], cache: Cache) -> Load:
+        by_key = {text_key(text): module for text, module in zip(texts, builds, strict=True)}
+        loaded = replace(builds[-1], cubin=pack(texts) if len(texts) > 1 else texts[0])
+        key = text_key(texts[-1])  # until we know which build ZLUDA takes
+        before = cache.rows(by_key)
+        started = time.perf_counter()
+        error = None
+        is_native = False
+        try:
+            if len(builds) > 1:  # which kernels to ask for depends on the build that it takes
+                self.device.load_all(loaded, [])
+                key = _taken_key(list(by_key), before, cache.rows(by_key))
+            kernels = entry_names(by_key[key].ptx)
+            log = self.device.load_all(replace(loaded, origin=by_key[key].origin), kernels).log
+            is_native = bool(kernels) and all(was_taken(kernel, log) for kernel in kernels)
+        except DeviceError as caught:
+            error = caught
+        seconds = time.perf_counter() - started
+        self.device.unload(loaded)
+        after = cache.rows(by_key)
+        # A comment changes no code, so the row of a marked text serves the plain one too.
+        plain = {"hash": module_key(by_key[key])}
+        rows = [Row(row.file, {**row.values, **plain}) for row in after if row.key == key]
+        return Load(
+            module=by_key[key],
+            seconds=seconds,
+            rows=tuple(rows),
+            is_new=len(after) > len(before),
+            is_native=is_native,
+            error=error,
+        )
+
+
+def _taken_key(keys: list[str], before: list[Row], after: list[Row]) -> str:
+    """ZLUDA adds a row for the text that it compiles, and notes the time in one that it uses."""
+    touched = [row for row in after if row not in before]
+    return max((row.key for row in touched or after), key=keys.index, default=keys[-1])
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,8 @@ import zstandard
 from pytest_d4r.devices.cpu.program import unsupported
 from pytest_d4r.errors import InputError
 from pytest_d4r.ptx.binaries import inspection
-from pytest_d4r.ptx.binaries.index import ModuleIndex, find_module
 from pytest_d4r.ptx.binaries.inspection import inspect_binary
-from pytest_d4r.ptx.binaries.modules import parse_binary
+from pytest_d4r.ptx.binaries.modules import ModuleIndex, find_module, parse_binary
 from tests import samples
 from tests.helpers import d4r, run, tool
 

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from pytest_d4r.devices.driver.choice import GpuFacts, choose_gpu
-from pytest_d4r.devices.driver.process import LibraryMissing
+from pytest_d4r.devices.driver.api import LibraryMissing
+from pytest_d4r.devices.driver.gpu import GpuFacts, choose_gpu
 from pytest_d4r.errors import DeviceError
 from tests.devices.driver_launches import device_on
 

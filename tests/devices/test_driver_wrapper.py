@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from pytest_d4r.devices.driver import process
-from pytest_d4r.devices.driver.wrapper import wrapper_command
+from pytest_d4r.devices.driver.process import wrapper_command
 from pytest_d4r.errors import DeviceError, UsageError
 from pytest_d4r.support.processes import command_line
 from tests import doubles, samples

@@ -12,7 +12,7 @@ import pytest
 
 from pytest_d4r.run.options import OPTIONS
 from pytest_d4r.support.cache import BuildCache
-from pytest_d4r.zluda.database import Cache
+from pytest_d4r.zluda.cache import Cache
 from tests.helpers import D4R, contents, d4r, run, run_pytest
 
 HERE = Path(__file__).parent

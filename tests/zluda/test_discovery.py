@@ -1,9 +1,11 @@
+import os
 from pathlib import Path
 
 import pytest
 
+from pytest_d4r.devices.compiler.compilers import find_compiler
 from pytest_d4r.errors import UsageError
-from pytest_d4r.zluda.discovery import find, rocm_libraries
+from pytest_d4r.zluda.discovery import find, locate, rocm_libraries
 from pytest_d4r.zluda.switches import Switches
 from tests.helpers import d4r
 
@@ -32,6 +34,18 @@ def test_d4rs_standard_places_are_found(monkeypatch, tmp_path):
     monkeypatch.setenv("D4R_ROCM_DIR", str(tmp_path / "rocm"))
     path = build.driver_setup(Switches(), None, tmp_path).environment["LD_LIBRARY_PATH"]
     assert path.startswith(f"{tmp_path}/mine:{tmp_path}/rocm/lib:{tmp_path}/rocm/lib/llvm/lib")
+
+
+@pytest.mark.parametrize("newest", ["release", "release-lto", "debug"])
+def test_a_checkout_gives_the_build_that_cargo_made_last(tmp_path, newest):
+    for profile in ("release", "release-lto", "debug"):
+        library = library_under(tmp_path / "target" / profile)
+        library.with_name("zoc").touch()
+        if profile != newest:
+            for file in library.parent.iterdir():
+                os.utime(file, (1, 1))
+    assert locate(str(tmp_path)).library.parent.name == newest
+    assert find_compiler(str(tmp_path), "--d4r-zluda").path.parent.name == newest
 
 
 def doctor(zluda, status, *words):

@@ -16,8 +16,7 @@ from pathlib import Path
 import pytest
 import trustme
 
-from pytest_d4r.zluda.discovery import installs_root, locate
-from pytest_d4r.zluda.layout import load_order
+from pytest_d4r.zluda.discovery import installs_root, load_order, locate
 from pytest_d4r.zluda.releases import FORK_COMMIT
 from tests.helpers import PYTEST, contents, d4r, run, run_pytest
 

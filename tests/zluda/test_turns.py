@@ -10,11 +10,10 @@ from filelock import FileLock, Timeout
 
 from pytest_d4r.devices.driver.device import DriverDevice
 from pytest_d4r.model import Module
-from pytest_d4r.zluda.database import Cache
+from pytest_d4r.zluda.cache import Cache, Turns
 from pytest_d4r.zluda.discovery import Zluda
 from pytest_d4r.zluda.precompile import PrecompileOptions, precompile
 from pytest_d4r.zluda.switches import Switches
-from pytest_d4r.zluda.turns import Turns
 from tests import samples
 
 MODULE = Module(samples.numbered_module(0), "a module")

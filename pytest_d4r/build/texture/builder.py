@@ -16,8 +16,7 @@ from pytest_d4r.build.texture.steps import Files, Steps, Toolchain, emitter_swit
 from pytest_d4r.build.tools import TextureOptions
 from pytest_d4r.errors import BuildError, InputError, UsageError
 from pytest_d4r.ptx.binaries.amdgpu import read_code_object
-from pytest_d4r.ptx.binaries.index import ModuleIndex, find_module
-from pytest_d4r.ptx.binaries.modules import read_binary
+from pytest_d4r.ptx.binaries.modules import ModuleIndex, find_module, read_binary
 from pytest_d4r.support import progress
 from pytest_d4r.support.cache import BuildCache
 from pytest_d4r.support.digests import digest, file_sha256

@@ -8,12 +8,18 @@ from pathlib import Path
 
 from pytest_d4r.errors import UsageError
 from pytest_d4r.support.digests import digest, file_digest, stamp
-from pytest_d4r.zluda.discovery import installs_root
-from pytest_d4r.zluda.linking import is_script, own_libraries
+from pytest_d4r.zluda.discovery import (
+    CARGO_FOLDERS,
+    built_file,
+    installs_root,
+    is_script,
+    own_libraries,
+)
 
 SOURCE = "module.ptx"  # the names in a compile's scratch folder
 OUTPUT = "out"
-_FOLDERS = ("", "target/release", "target/release/examples", "examples", "bin", "zluda")
+_EXAMPLES = [f"{folder}/examples" for folder in CARGO_FOLDERS]
+_FOLDERS = ("", *CARGO_FOLDERS, *_EXAMPLES, "examples", "bin", "zluda")
 
 
 @dataclass(frozen=True)
@@ -78,10 +84,8 @@ class OfflineCompiler:
 
 def compiler_in(folder: Path) -> Path | None:
     for name in DIALECTS:
-        for subfolder in _FOLDERS:
-            for file in (name, f"{name}.exe"):
-                if (path := folder / subfolder / file).is_file():
-                    return path
+        if path := built_file(folder, (name, f"{name}.exe"), _FOLDERS):
+            return path
     return None
 
 
@@ -100,7 +104,7 @@ def find_compiler(place: str, option: str) -> OfflineCompiler:
     if found := compiler_in(path if path.is_dir() else path.parent):
         return OfflineCompiler(found.absolute())
     raise UsageError(
-        f"{option}: {path} holds no zoc and no d4r_emit, here or in target/release. ZLUDA's "
-        "release archives leave them out, so they must be built from its source. With a GPU, "
-        "`d4r precompile` compiles through the library instead."
+        f"{option}: {path} holds no zoc and no d4r_emit, here or under target/. ZLUDA's release "
+        "archives and `cargo xtask --release` leave them out: build zoc with `cargo xtask`. With a "
+        "GPU, `d4r precompile` compiles through the library instead."
     )

@@ -17,7 +17,7 @@ from ctypes import (
 )
 from typing import Any, NoReturn
 
-from pytest_d4r.errors import DeviceError
+from pytest_d4r.errors import DeviceError, OutOfMemoryError
 
 MEMORY_HOST = 1
 MEMORY_ARRAY = 3
@@ -32,6 +32,7 @@ MULTIPROCESSOR_COUNT = 16
 COMPUTE_MAJOR = 75
 COMPUTE_MINOR = 76
 MAX_DYNAMIC_SHARED_BYTES = 8
+OUT_OF_MEMORY = 2
 NOT_FOUND = 500
 COOPERATIVE_LAUNCH_TOO_LARGE = 720
 NOT_SUPPORTED = 801
@@ -269,7 +270,11 @@ class Driver:
     def call(self, name: str, *arguments: Any) -> None:
         if status := self._invoke(name, *arguments):
             words = f"CUDA_ERROR_{ERROR_NAMES[status]}" if status in ERROR_NAMES else "see cuda.h"
-            raise CallError(f"{name} failed with error {status}: {words}", status)
+            problem = f"{name} failed with error {status}: {words}"
+            # Not a `CallError`, so that nobody takes it for a refusal and tries another way.
+            if status == OUT_OF_MEMORY:
+                raise OutOfMemoryError(problem)
+            raise CallError(problem, status)
 
     def create(self, name: str, kind: Any, *arguments: Any) -> Any:
         """For calls whose first parameter receives the result."""

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pytest_d4r.devices.driver import features
 from pytest_d4r.devices.driver.api import LaunchRefused
-from pytest_d4r.devices.driver.choice import Choice, GpuFacts, choose_gpu
+from pytest_d4r.devices.driver.gpu import Choice, GpuFacts, choose_gpu
 from pytest_d4r.devices.driver.process import START_SECONDS, WorkerCrashed, WorkerProcess
 from pytest_d4r.devices.driver.shared import (
     LaunchRequest,
@@ -18,7 +18,6 @@ from pytest_d4r.devices.driver.shared import (
     output_layout,
     outputs_of,
 )
-from pytest_d4r.devices.driver.survey import Survey
 from pytest_d4r.devices.protocol import DeviceInfo, LoadedModule, parameter_layout
 from pytest_d4r.errors import D4rError, DeviceError, InputError
 from pytest_d4r.model import Array, Blob, Launch, Module, Outputs
@@ -190,7 +189,7 @@ class DriverDevice:
                 loaded = LoadedModule(module, time.perf_counter() - started, worker.log)
             missing = worker.ask(doing, "missing_kernels", key, kernels, timeout=timeout)
         except DeviceError as error:
-            raise DeviceError(f"{module.origin} does not load: {error}") from None
+            raise type(error)(f"{module.origin} does not load: {error}") from None
         log = worker.log if self.setup.wrapper else f"{loaded.log}\n{worker.log}".strip()
         self._loaded[key] = replace(loaded, log=log)
         if missing:
@@ -377,3 +376,30 @@ class DriverDevice:
         self._loaded.clear()
         self._spent.clear()
         self._is_prepared = False
+
+
+# What Rust's `unimplemented!()` prints.
+_ABORT_WORDS = "not implemented"
+
+
+class Survey:
+    """The client's side of features.py: it asks each question once, and survives an abort."""
+
+    def __init__(self) -> None:
+        self.logs: dict[str, str] = {}  # what the driver printed as it answered
+        self._answers: dict[str, bool] = {}
+
+    def has(self, feature: str, live_worker: Callable[[], WorkerProcess]) -> bool:
+        if feature not in self._answers:
+            self._answers[feature] = self._ask(feature, live_worker())
+        return self._answers[feature]
+
+    def _ask(self, feature: str, worker: WorkerProcess) -> bool:
+        try:
+            answer = worker.ask(f"a probe for {feature}", "has", feature, timeout=START_SECONDS)
+        except WorkerCrashed:
+            if _ABORT_WORDS in worker.log:  # a debug build's way of saying no
+                return False
+            raise
+        self.logs[feature] = worker.log
+        return bool(answer)

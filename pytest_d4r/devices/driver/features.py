@@ -12,7 +12,7 @@ from ctypes import byref, c_float, c_uint64, c_void_p
 
 from pytest_d4r.devices.driver import api
 from pytest_d4r.devices.driver.gpu import Gpu
-from pytest_d4r.errors import DeviceError
+from pytest_d4r.errors import DeviceError, OutOfMemoryError
 
 TIMING = "timing"
 PINNED_MEMORY = "pinned memory"
@@ -49,6 +49,8 @@ def probe(gpu: Gpu, feature: str) -> bool:
     try:
         with ExitStack() as cleanup:
             _PROBES[feature](gpu, cleanup)
+    except OutOfMemoryError:
+        return True
     except api.CallError as error:
         # Any other error comes from an implementation, and a launch that meets it will report it.
         return error.status != api.NOT_SUPPORTED

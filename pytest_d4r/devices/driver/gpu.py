@@ -1,12 +1,103 @@
-"""One open GPU and its loaded modules. It lives in the worker process."""
+"""A machine's GPUs: which there are, which one a worker takes, and its loaded modules.
+
+The client calls `choose_gpu`. All else lives in the worker process.
+"""
 
 import ctypes
+import re
+import sys
+from collections.abc import Sequence
 from ctypes import c_int, c_size_t, c_uint64, c_void_p
+from typing import NamedTuple
 
-from pytest_d4r.devices.driver import api, hip
-from pytest_d4r.devices.driver.choice import GpuFacts
+from pytest_d4r.devices.driver import api
 from pytest_d4r.errors import DeviceError
 from pytest_d4r.support.counts import counted
+
+
+class GpuFacts(NamedTuple):
+    ordinal: int
+    name: str
+    architecture: str  # gfx1201 or sm_90, and empty if unknown
+    multiprocessors: int
+
+    @property
+    def label(self) -> str:
+        """What a profile calls this GPU."""
+        words = re.findall(r"[a-z0-9]+", self.name.removesuffix("[ZLUDA]").lower())
+        return self.architecture or "-".join(words)
+
+
+class Choice(NamedTuple):
+    gpu: GpuFacts
+    alike: tuple[GpuFacts, ...]  # those that parallel workers spread over
+    seen: tuple[GpuFacts, ...]
+
+
+def choose_gpu(
+    gpus: Sequence[GpuFacts],
+    *,
+    is_zluda: bool,
+    ordinal: int | None,
+    worker: int | None,
+    wanted: str,
+) -> Choice:
+    """`wanted` is D4R_GPU_ARCH. As in d4r, it counts only if it names a gfx target."""
+    if not (is_zluda and wanted.startswith("gfx")):
+        wanted = ""
+    if len(gpus) == 1 and not gpus[0].architecture:
+        gpus = [gpus[0]._replace(architecture=wanted)]  # nothing contradicts the user
+    if ordinal is not None:
+        if ordinal >= len(gpus):
+            raise DeviceError(f"there is no GPU {ordinal}: the driver sees {len(gpus)}")
+        return Choice(gpus[ordinal], alike=(gpus[ordinal],), seen=tuple(gpus))
+    # NVIDIA's driver puts its fastest GPU first, but HIP often puts an integrated one there.
+    best = _largest(gpus, wanted) if is_zluda else gpus[0]
+    # A launch's verdict must not depend on the worker that ran it.
+    alike = tuple(
+        gpu
+        for gpu in gpus
+        if gpu.label == best.label and gpu.multiprocessors == best.multiprocessors
+    )
+    return Choice(alike[(worker or 0) % len(alike)], alike=alike, seen=tuple(gpus))
+
+
+def _largest(gpus: Sequence[GpuFacts], wanted: str) -> GpuFacts:
+    """d4r takes the GPU with the most SIMDs, which is the one with the most multiprocessors."""
+    candidates = [gpu for gpu in gpus if not wanted or gpu.architecture == wanted]
+    if not candidates:
+        seen = ", ".join(f"zluda:{gpu.ordinal} is {gpu.label}" for gpu in gpus)
+        raise DeviceError(
+            f"D4R_GPU_ARCH is {wanted}, but {seen}. Unset it, or name a GPU with --d4r-device."
+        )
+    return max(candidates, key=lambda gpu: gpu.multiprocessors)
+
+
+# Each version of the call, with the offset of `gcnArchName` in the struct that it fills.
+_CALLS = {"hipGetDevicePropertiesR0600": 1160, "hipGetDeviceProperties": 396}
+_PROPERTIES_BYTES = 4096  # more than either struct
+
+
+def hip_architecture(zluda: ctypes.CDLL, ordinal: int) -> str:
+    """Such as gfx1201, or empty if HIP does not tell. ZLUDA numbers its GPUs as HIP does."""
+    for runtime in _loaded_runtimes(zluda):
+        for name, offset in _CALLS.items():
+            properties = ctypes.create_string_buffer(_PROPERTIES_BYTES)
+            if not hasattr(runtime, name) or runtime[name](properties, ordinal) != 0:
+                continue
+            target = properties.raw[offset:].partition(b"\0")[0].decode(errors="replace")
+            if target.startswith("gfx"):
+                return target.partition(":")[0]  # features follow, as in gfx90a:xnack-
+    return ""
+
+
+def _loaded_runtimes(zluda: ctypes.CDLL) -> list[ctypes.CDLL]:
+    if sys.platform != "win32":
+        return [zluda]  # a look-up in a library also searches those that it is linked to
+    find = ctypes.WinDLL("kernel32").GetModuleHandleW
+    find.restype = ctypes.c_void_p
+    names = [*(f"amdhip64_{major}.dll" for major in range(12, 5, -1)), "amdhip64.dll"]
+    return [ctypes.CDLL(name, handle=find(name)) for name in names if find(name)]
 
 
 def list_gpus(driver: api.Driver, is_zluda: bool) -> list[GpuFacts]:
@@ -26,7 +117,7 @@ def _describe(driver: api.Driver, ordinal: int, is_zluda: bool) -> GpuFacts:
     name = ctypes.create_string_buffer(256)
     driver.call("cuDeviceGetName", name, len(name) - 1, device)
     if is_zluda:
-        architecture = hip.architecture(driver.library, ordinal)
+        architecture = hip_architecture(driver.library, ordinal)
     else:
         architecture = f"sm_{attribute(api.COMPUTE_MAJOR)}{attribute(api.COMPUTE_MINOR)}"
     return GpuFacts(

@@ -1,24 +1,30 @@
-"""Starts a worker, asks it things, and survives its death."""
+"""Starts a worker, perhaps under the wrapper of --d4r-wrap, asks it things, and survives its death.
+
+A wrapper may use the standard streams itself and close other descriptors, so the worker finds its
+channel by name: a Unix socket in a private folder, or a named pipe on Windows.
+"""
 
 import os
+import pickle
+import queue
+import re
+import secrets
+import shutil
 import signal
 import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager, suppress
+from multiprocessing.connection import Client, Listener
 from multiprocessing.reduction import send_handle
 from pathlib import Path
 from typing import Any
 
-from pytest_d4r.devices.driver.api import LibraryMissing
-from pytest_d4r.devices.driver.channel import Rendezvous, send_request
-from pytest_d4r.devices.driver.wrapper import summary_of_findings, wrapper_command
-from pytest_d4r.errors import DeviceError
-from pytest_d4r.support.processes import kill_tree
-
-__all__ = ["START_SECONDS", "LibraryMissing", "WorkerCrashed", "WorkerProcess"]
+from pytest_d4r.errors import DeviceError, UsageError
+from pytest_d4r.support.processes import kill_tree, split_command
 
 START_SECONDS = 120
 _END_SECONDS = 10
@@ -223,3 +229,81 @@ class WorkerProcess:
         if not self._is_wrapped:  # a wrapper may be writing at this very moment
             self._output.truncate(0)
         self._output.seek(0, os.SEEK_END)  # on Windows, the writers share this position
+
+
+_LONGEST_TEMPORARY_FOLDER = 70  # a socket's whole path must fit about 100 bytes
+_POLL_SECONDS = 0.05
+
+
+def send_request(connection: Any, request: object) -> None:
+    """A request may hold a whole arena. A socket takes it as a stream, which spares two copies."""
+    if sys.platform == "win32":
+        connection.send_bytes(pickle.dumps(request, pickle.HIGHEST_PROTOCOL))
+    else:
+        with open(connection.fileno(), "wb", closefd=False) as stream:
+            pickle.dump(request, stream, pickle.HIGHEST_PROTOCOL)
+
+
+class Rendezvous:
+    """Takes one connection. Once it is closed, nothing of it is left on disk."""
+
+    def __init__(self) -> None:
+        self._cleanup = ExitStack()
+        self.address = self._new_address()
+        self._listener = self._cleanup.enter_context(Listener(self.address))
+        self._accepted: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        # A thread, because a Listener cannot wait with a time limit.
+        self._thread = threading.Thread(target=self._accept, daemon=True)
+        self._thread.start()
+
+    def wait(self, is_coming: Callable[[], bool], seconds: float) -> Any:
+        """The connection, or None if the worker is no longer coming or the time is up."""
+        deadline = time.monotonic() + seconds
+        while is_coming() and time.monotonic() < deadline:
+            with suppress(queue.Empty):
+                return self._accepted.get(timeout=_POLL_SECONDS)
+        return None
+
+    def close(self) -> None:
+        if self._thread.is_alive():
+            with suppress(OSError), Client(self.address):  # wakes the thread
+                self._thread.join(1)
+        self._cleanup.close()
+
+    def _accept(self) -> None:
+        with suppress(OSError):
+            self._accepted.put(self._listener.accept())
+
+    def _new_address(self) -> str:
+        if sys.platform == "win32":
+            return rf"\\.\pipe\d4r-{secrets.token_hex(16)}"
+        parent = tempfile.gettempdir()
+        if len(os.fsencode(parent)) > _LONGEST_TEMPORARY_FOLDER:
+            parent = "/tmp"
+        folder = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="d4r-", dir=parent))
+        return os.path.join(folder, "worker")
+
+
+# These exit with 0 whatever they find, unless they are told otherwise.
+_CHECKERS = ("compute-sanitizer", "valgrind")
+_EXIT_OPTION = "--error-exitcode"
+# Their last line also tells, even when a script starts them and drops the exit status.
+_SUMMARY_OF_FINDINGS = re.compile(r"(?:ERROR|RACECHECK) SUMMARY: [1-9].*")
+
+
+def wrapper_command(wrapper: str) -> list[str]:
+    """The words that go before the worker's own."""
+    words = split_command(wrapper)
+    program = shutil.which(words[0]) if words else None
+    if not program:
+        raise UsageError(f"--d4r-wrap: {wrapper!r} does not start with a program that can be run")
+    options = words[1:]
+    if Path(program).stem in _CHECKERS and not any(w.startswith(_EXIT_OPTION) for w in options):
+        options.insert(0, f"{_EXIT_OPTION}=1")
+    keeper = Path(__file__).with_name("keeper.py")
+    return [sys.executable, "-P", str(keeper), program, *options]
+
+
+def summary_of_findings(output: str) -> str:
+    match = _SUMMARY_OF_FINDINGS.search(output)
+    return match[0].strip() if match else ""

@@ -2,21 +2,21 @@
 
 import ctypes
 import os
+import pickle
 import queue
 import signal
 import sys
 import threading
 import traceback
+from collections.abc import Iterator
 from multiprocessing import reduction
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pytest_d4r.devices.driver import features
 from pytest_d4r.devices.driver.api import Driver, LaunchRefused, LibraryMissing, exit_at_once
-from pytest_d4r.devices.driver.channel import receive_requests
-from pytest_d4r.devices.driver.choice import GpuFacts
-from pytest_d4r.devices.driver.gpu import Gpu, list_gpus
-from pytest_d4r.errors import D4rError, DeviceError, InputError
+from pytest_d4r.devices.driver.gpu import Gpu, GpuFacts, list_gpus
+from pytest_d4r.errors import D4rError, DeviceError, InputError, OutOfMemoryError
 
 if TYPE_CHECKING:
     from pytest_d4r.devices.driver.shared import LaunchRequest, Ran
@@ -91,9 +91,18 @@ def _load(name: str) -> ctypes.CDLL:
         raise DeviceError(problem) from None
 
 
+def _requests(connection: Any) -> Iterator[Any]:
+    """Until a None. Raises EOFError or OSError if the client goes away first."""
+    if sys.platform == "win32":
+        yield from iter(connection.recv, None)
+    else:
+        with open(connection.fileno(), "rb", closefd=False) as stream:
+            yield from iter(lambda: pickle.load(stream), None)
+
+
 def _listen(connection: Any, requests: "queue.SimpleQueue[Any]") -> None:
     try:
-        for request in receive_requests(connection):
+        for request in _requests(connection):
             requests.put(request)
             del request  # so that its files can be unmapped while we wait
     except (EOFError, OSError):
@@ -117,8 +126,8 @@ def serve(connection: Any) -> None:
         try:
             owner = server if hasattr(server, method) else server.gpu
             reply = True, getattr(owner, method)(*arguments)
-        except (LaunchRefused, LibraryMissing, InputError) as error:  # the client tells these apart
-            reply = False, error
+        except (LaunchRefused, LibraryMissing, InputError, OutOfMemoryError) as error:
+            reply = False, error  # the client tells these apart
         except (D4rError, OSError) as error:
             reply = False, DeviceError(str(error))
         connection.send(reply)

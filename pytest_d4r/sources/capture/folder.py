@@ -14,8 +14,7 @@ from pathlib import Path, PureWindowsPath
 from pytest_d4r.errors import InputError, UsageError
 from pytest_d4r.model import Blob
 from pytest_d4r.model.provenance import recording_device
-from pytest_d4r.ptx.binaries.index import ModuleIndex
-from pytest_d4r.ptx.binaries.modules import Binary, is_module_file, parse_binary
+from pytest_d4r.ptx.binaries.modules import Binary, ModuleIndex, is_module_file, parse_binary
 from pytest_d4r.sources.capture.dumps import NAME_LENGTH, Dump, index_dumps
 from pytest_d4r.sources.capture.facts import FACTS_NAME, Facts, parse_facts
 from pytest_d4r.sources.capture.launch_json import (

@@ -14,17 +14,21 @@ its rows, which says which build made each one. ZLUDA does not look at that tabl
 
 import sqlite3
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import blake3
+from filelock import Timeout
+from platformdirs import user_cache_path
 
-from pytest_d4r.errors import InputError
+from pytest_d4r.errors import D4rError, DeviceError, InputError
 from pytest_d4r.model import Module
+from pytest_d4r.ptx.parser import entry_names
 from pytest_d4r.support.digests import digest
 from pytest_d4r.support.files import cannot_write
+from pytest_d4r.support.locks import exclusive
 
 _BUSY_SECONDS = 120
 _FOLDERS = "[zZ][lL][uU][dD][aA]/ComputeCache"
@@ -204,3 +208,99 @@ def _quoted(names: Collection[str]) -> str:
 
 def _marks(values: Collection[Any]) -> str:
     return ", ".join("?" for _ in values)
+
+
+def system_cache() -> Cache:
+    """Where ZLUDA keeps its cache when nobody moves it."""
+    return Cache(user_cache_path())
+
+
+@dataclass(frozen=True)
+class Watched:
+    """A file as it was when its digest was taken."""
+
+    path: Path
+    state: tuple[int, int] | None
+
+    @classmethod
+    def of(cls, path: Path) -> "Watched":
+        try:
+            status = path.stat()
+        except OSError:
+            return cls(path, None)
+        return cls(path, (status.st_size, status.st_mtime_ns))
+
+    @property
+    def has_changed(self) -> bool:
+        return Watched.of(self.path) != self
+
+
+@dataclass(frozen=True)
+class Isolation:
+    """Keeps one build of ZLUDA from running code that another build compiled.
+
+    ZLUDA keys its cache by git commit, so an uncommitted patch would get the old code. We give each
+    build a cache of its own. On Windows only d4r's build takes that: upstream and the fork ask the
+    system for the user's folder. A build that took ours has made its folder there by the time that
+    it is open. For any other, each module ends in a comment that names the build. ZLUDA keys on the
+    whole text, so no other build has a row for it, and no line number moves.
+    """
+
+    cache: Cache  # the one that ZLUDA was told to use
+    build: str
+    watched: tuple[Watched, ...]
+    overridden: frozenset[str]  # the kernels that have a native object
+
+    def image_of(self, module: Module) -> bytes:
+        """The text to hand to ZLUDA, which must be open."""
+        for file in self.watched:
+            if file.has_changed:  # its code would be filed under the old digest
+                raise DeviceError(f"{file.path} changed during this run. Run again.")
+        if self.cache.has_folder:
+            return module.image
+        if self.overridden and self.overridden.intersection(entry_names(module.ptx)):
+            # d4r's Windows build takes an override only for the very text that it was made from.
+            raise DeviceError(
+                "this ZLUDA does not let us move its cache, so a module with a native override "
+                "could get another build's code. Use d4r's build with its patch that reads "
+                "ZLUDA_CACHE_DIR."
+            )
+        return module.image + f"\n// pytest-d4r build {self.build}\n".encode()
+
+
+_LONGEST_WAIT_SECONDS = 30  # the holder may be stopped in a debugger
+_POLL_SECONDS = 0.002
+
+
+class Turns:
+    """Lets one device take turns at the cache with other workers, and with other runs.
+
+    ZLUDA's look-up is a write, and it does not wait for a busy cache. Of two processes that load at
+    the same moment, one therefore misses its row and compiles again, which can take minutes.
+    """
+
+    def __init__(self, private: Cache) -> None:
+        self._private = private
+        # A module with variables is loaded anew for each launch, and a look-up costs a third as
+        # much as that load. A wrong entry here only makes others wait for one compile.
+        self._cached: set[int] = set()  # Python's hash of each image that was seen to have a row
+
+    @contextmanager
+    def to_load(self, image: bytes) -> Iterator[None]:
+        """Only the load of a cached image keeps its turn, so compiles still run side by side."""
+        with ExitStack() as turn:
+            # A load without a turn may cost time, but it gives the same code.
+            with suppress(Timeout, D4rError):
+                lock = exclusive(self._private.home / "load.lock")
+                turn.enter_context(lock.acquire(_LONGEST_WAIT_SECONDS, _POLL_SECONDS))
+                if not self._is_cached(image):
+                    turn.close()
+            yield
+
+    def _is_cached(self, image: bytes) -> bool:
+        if hash(image) not in self._cached:
+            cache = self._private if self._private.has_folder else system_cache()
+            if not cache.holds(text_key(image)):
+                return False
+            self._cached.add(hash(image))
+        return True
