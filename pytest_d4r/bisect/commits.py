@@ -16,7 +16,7 @@ from pytest_d4r.run.session import Session
 from pytest_d4r.support import progress
 from pytest_d4r.support.files import cache_root, leaves_folder
 from pytest_d4r.support.sources import is_source
-from pytest_d4r.support.tables import listing
+from pytest_d4r.support.text import listing
 
 
 @dataclass(frozen=True)

@@ -24,10 +24,10 @@ from pytest_d4r.run.options import Options
 from pytest_d4r.run.rerun import rerun_command
 from pytest_d4r.run.session import Session
 from pytest_d4r.support import progress
-from pytest_d4r.support.counts import counted
 from pytest_d4r.support.files import refuse_inside
 from pytest_d4r.support.processes import command_line
 from pytest_d4r.support.sources import is_source
+from pytest_d4r.support.text import counted
 from pytest_d4r.zluda.switches import Switches
 
 PROBES_AT_ONCE = 4000  # each adds about fifteen instructions to the kernel

@@ -19,7 +19,7 @@ from pytest_d4r.run.device import Side
 from pytest_d4r.run.examination import Examination
 from pytest_d4r.run.session import Session
 from pytest_d4r.support import progress
-from pytest_d4r.support.counts import counted
+from pytest_d4r.support.text import counted
 
 # Bytes with no type have no size of error. They rank above rounding and below a gross fault.
 _UNTYPED_SIZE = 0.01

@@ -16,7 +16,7 @@ from pytest_d4r.run.device import Side
 from pytest_d4r.run.replay import replay
 from pytest_d4r.run.rerun import rerun_command
 from pytest_d4r.run.session import Session
-from pytest_d4r.support.counts import agreeing
+from pytest_d4r.support.text import agreeing
 
 _CELL = 16  # bytes that are carried together
 _IMAGES_KEPT = 32

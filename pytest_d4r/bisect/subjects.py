@@ -18,7 +18,7 @@ from pytest_d4r.run.rerun import rerun_command
 from pytest_d4r.run.session import Session
 from pytest_d4r.run.units import Unit, find_units
 from pytest_d4r.support import progress
-from pytest_d4r.support.counts import counted
+from pytest_d4r.support.text import counted
 from pytest_d4r.zluda.discovery import library_in
 
 

@@ -25,7 +25,7 @@ from pytest_d4r.build.tools import Runner, identity, tail
 from pytest_d4r.errors import BuildError
 from pytest_d4r.ptx.names import instance_note
 from pytest_d4r.support.cache import Depends, Observation, is_fresh, observe
-from pytest_d4r.support.files import read_text
+from pytest_d4r.support.text import read_text
 
 OLDEST_CUDA = (12, 3)
 

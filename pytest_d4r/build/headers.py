@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pytest_d4r.support.cache import Depends
-from pytest_d4r.support.files import decode_text, lies_in
+from pytest_d4r.support.files import lies_in
+from pytest_d4r.support.text import decode_text
 
 # They add to the search path of gcc, clang or cl, or choose what those run.
 VARIABLES = (
@@ -99,7 +100,7 @@ def depends_on(
 def _text(path: str) -> str:
     """With continued lines joined, as the preprocessor sees it."""
     try:
-        text = decode_text(Path(path).read_bytes())
+        text = decode_text(Path(path).read_bytes(), path, keep_bytes=True)
     except OSError:
         return ""  # the cache keeps nothing that was built from a file that is gone
     return re.sub(r"\\[ \t]*\r?\n", "", text)

@@ -23,13 +23,13 @@ from pytest_d4r.cli.arguments import (
     typed_settings,
 )
 from pytest_d4r.errors import UsageError
-from pytest_d4r.report.text import printable
 from pytest_d4r.run.idle_supplies import refuse_idle_supplies
 from pytest_d4r.run.options import OPTIONS, anchor
 from pytest_d4r.run.plan import Plan
 from pytest_d4r.run.session import Session, open_session
 from pytest_d4r.run.supplies import COMPILER_OPTIONS, refuse_compiler_options, refuse_replay_options
 from pytest_d4r.support.sources import CXX_SUFFIXES
+from pytest_d4r.support.text import printable
 
 _KINDS = {
     "commits": "the commit that breaks a launch",
@@ -100,7 +100,7 @@ def run(parsed: argparse.Namespace) -> int:
     if parsed.json:
         print_json(answer.as_json())
     else:
-        print(printable(answer.as_text()))
+        print(printable(*answer.as_text().split("\n")))
     return 0 if answer.is_found else FAILED
 
 

@@ -7,9 +7,8 @@ from pathlib import Path
 from pytest_d4r.cli.arguments import add_settings, settings_of
 from pytest_d4r.errors import UsageError
 from pytest_d4r.support.cache import prune, stored
-from pytest_d4r.support.counts import counted
 from pytest_d4r.support.files import cache_root
-from pytest_d4r.support.tables import listing
+from pytest_d4r.support.text import counted, listing
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -18,12 +18,12 @@ from pytest_d4r.devices.driver.device import DriverDevice
 from pytest_d4r.devices.driver.features import MissingFeature
 from pytest_d4r.devices.protocol import Device
 from pytest_d4r.errors import D4rError
-from pytest_d4r.report.text import printable
 from pytest_d4r.run.choice import DeviceChoice
 from pytest_d4r.run.kinds import DeviceOptions, open_device
 from pytest_d4r.run.options import Options
 from pytest_d4r.support.files import cache_root
 from pytest_d4r.support.owned import mark_cache
+from pytest_d4r.support.text import printable
 from pytest_d4r.zluda import discovery
 from pytest_d4r.zluda.cache import Cache, system_cache, text_key
 from pytest_d4r.zluda.install import installs

@@ -15,11 +15,11 @@ from pytest_d4r.errors import UsageError
 from pytest_d4r.ptx.binaries.inspection import inspect_binary
 from pytest_d4r.report.code import survey_lines
 from pytest_d4r.report.inspection import inspection_text
-from pytest_d4r.report.text import printable
 from pytest_d4r.run.cases import Inputs
 from pytest_d4r.run.options import Options
 from pytest_d4r.sources.capture.inspection import inspect_captures
 from pytest_d4r.sources.capture.store import PACK_NAME
+from pytest_d4r.support.text import printable
 
 _FOR_ZLUDA = ("compile_only", "switches", "jobs", "compile_timeout", "cache_dir")
 
@@ -58,5 +58,5 @@ def _run_with_zluda(parsed: argparse.Namespace, settings: Options) -> int:
     if parsed.json:
         print_json(found)
     else:
-        print(printable("\n".join(survey_lines(found))))
+        print(printable(*survey_lines(found)))
     return FAILED if found["blocked"] else 0

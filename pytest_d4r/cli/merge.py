@@ -6,10 +6,10 @@ from pytest_d4r.cli.arguments import add_settings, path, settings_of
 from pytest_d4r.cli.reporting import finish, report_paths
 from pytest_d4r.report.files import blank_old_reports, claim_other_files, named_reports
 from pytest_d4r.report.merging import merge
-from pytest_d4r.report.text import printable
 from pytest_d4r.run.destinations import check_destinations
 from pytest_d4r.run.options import REPORTS
 from pytest_d4r.support.files import refuse_inside
+from pytest_d4r.support.text import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

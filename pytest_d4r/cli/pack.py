@@ -5,14 +5,12 @@ import os
 
 from pytest_d4r.cli.arguments import path
 from pytest_d4r.errors import UsageError
-from pytest_d4r.report.text import printable
 from pytest_d4r.sources.capture.folder import find_captures
 from pytest_d4r.sources.capture.packing import pack
 from pytest_d4r.sources.capture.recording import refuse_overlap
 from pytest_d4r.sources.capture.store import PACK_NAME
-from pytest_d4r.support.counts import counted
 from pytest_d4r.support.owned import MARKER
-from pytest_d4r.support.tables import listing
+from pytest_d4r.support.text import counted, listing, printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

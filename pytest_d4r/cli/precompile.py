@@ -9,9 +9,8 @@ from pytest_d4r.cli import FAILED
 from pytest_d4r.cli.arguments import add_json_flag, add_settings, path, print_json, settings_of
 from pytest_d4r.errors import InputError, UsageError
 from pytest_d4r.ptx.binaries.modules import module_files, read_binary
-from pytest_d4r.report.text import printable
 from pytest_d4r.run.options import Options
-from pytest_d4r.support.counts import counted
+from pytest_d4r.support.text import counted, printable
 from pytest_d4r.zluda.discovery import require
 from pytest_d4r.zluda.fatbins import builds_by_fatbin
 from pytest_d4r.zluda.precompile import ModuleOutcome, PrecompileOptions, precompile
@@ -56,7 +55,7 @@ def run(parsed: argparse.Namespace) -> int:
     if parsed.json:
         print_json({"library": zluda.library, "modules": rows, "skipped": skipped, "notes": notes})
     else:
-        print(printable("\n".join(lines)))
+        print(printable(*lines))
     return FAILED if any(row["problem"] for row in rows) else 0
 
 

@@ -32,8 +32,8 @@ from pytest_d4r.sources.capture.recording import (
 )
 from pytest_d4r.sources.capture.store import PACK_NAME
 from pytest_d4r.sources.recipe.recording import record_recipe
-from pytest_d4r.support.counts import counted
 from pytest_d4r.support.files import refuse_inside
+from pytest_d4r.support.text import counted
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

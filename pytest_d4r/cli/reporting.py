@@ -10,6 +10,7 @@ from pytest_d4r.report.documents import Report
 from pytest_d4r.report.files import write_reports
 from pytest_d4r.report.gallery import Gallery
 from pytest_d4r.run.options import REPORTS, Options
+from pytest_d4r.support.text import printable
 
 
 def report_paths(settings: Options) -> dict[str, Path]:
@@ -25,7 +26,7 @@ def finish(
         lines += [f"{text.failure_text(each)}\n" for each in report.results if each.has_failed]
     lines += [*report.devices, *text.summary(report.results), *report.remarks]
     lines += [*text.gate_warnings(report.results), *report.causes]
-    print(text.printable("\n".join(lines)), flush=True)
+    print(printable(*lines), flush=True)
     if troubles := write_reports(paths, report, gallery):
         raise UsageError("\n".join(troubles.values()))
     return exit_status(report.exit_status)

@@ -18,10 +18,10 @@ from pytest_d4r.cli.arguments import (
 from pytest_d4r.cli.reporting import exit_status
 from pytest_d4r.errors import UsageError
 from pytest_d4r.ptx.binaries.amdgpu import TARGETS
-from pytest_d4r.report.text import printable
 from pytest_d4r.run.options import OPTIONS, Options
 from pytest_d4r.run.session import open_session
 from pytest_d4r.support.files import refuse_inside
+from pytest_d4r.support.text import printable
 from pytest_d4r.validation.pytest_run import validate_in_pytest
 from pytest_d4r.validation.rewrites import check_rewrites
 
@@ -86,7 +86,7 @@ def _recipe(parsed: argparse.Namespace) -> TextureRecipe:
 def _check(recipe: TextureRecipe, settings: Options) -> int:
     with open_session(settings) as session:
         outcomes = list(check_rewrites(recipe, session))
-    print(printable("\n".join(line for _, line in outcomes)))
+    print(printable(*(line for _, line in outcomes)))
     return 0 if all(is_well for is_well, _ in outcomes) else FAILED
 
 

@@ -7,7 +7,7 @@ from dataclasses import asdict
 
 from pytest_d4r.cli.arguments import add_json_flag, path, print_json
 from pytest_d4r.errors import UsageError
-from pytest_d4r.support.tables import listing
+from pytest_d4r.support.text import listing
 from pytest_d4r.zluda import releases
 from pytest_d4r.zluda.discovery import installs_root
 from pytest_d4r.zluda.install import install, installs, remove

@@ -20,18 +20,16 @@ from pytest_d4r.intercept.kernel_facts import short_name
 from pytest_d4r.intercept.program import ProgramExit, hook_library, run_program, without_hook
 from pytest_d4r.intercept.recorder import MEGABYTE, NOT_REPLAYED, Kept, Recorder, Wanted
 from pytest_d4r.model import Launch, Outputs
-from pytest_d4r.report.text import printable
 from pytest_d4r.sources.capture.folder import Capture
 from pytest_d4r.sources.capture.launches import read_launch
 from pytest_d4r.sources.capture.recording import bare_launch
 from pytest_d4r.sources.capture.store import PACK_NAME
 from pytest_d4r.sources.pack.writer import PackWriter
 from pytest_d4r.support import progress
-from pytest_d4r.support.counts import agreeing, counted
 from pytest_d4r.support.digests import file_digest
 from pytest_d4r.support.files import cannot_write
 from pytest_d4r.support.processes import command_line
-from pytest_d4r.support.tables import listing
+from pytest_d4r.support.text import agreeing, counted, listing, printable
 
 _COMPILE_SECONDS = 900
 # A launch that lost an input may never end. It gets this much, and a multiple of its own time.

@@ -27,7 +27,7 @@ from pytest_d4r.model import Launch
 from pytest_d4r.model.relocation import WORD
 from pytest_d4r.sources.capture.recording import bare_launch
 from pytest_d4r.support import limits
-from pytest_d4r.support.counts import counted
+from pytest_d4r.support.text import counted
 
 _CONFIGURATION = "<7I4x8xQI"  # CUlaunchConfig, but for its stream
 _ATTRIBUTE_BYTES = 72

@@ -22,10 +22,10 @@ from pytest_d4r.ptx.binaries.modules import Build, parse_binary
 from pytest_d4r.ptx.parser import parse
 from pytest_d4r.ptx.syntax import Name
 from pytest_d4r.support import limits
-from pytest_d4r.support.counts import agreeing, counted
 from pytest_d4r.support.digests import digest
 from pytest_d4r.support.files import read_bytes
 from pytest_d4r.support.programs import ELF_HEAD
+from pytest_d4r.support.text import agreeing, counted
 
 _TARGET = re.compile(r"^\s*\.target\s+sm_((\d+)[a-z]?)", re.MULTILINE)
 _VERSION = re.compile(r"^\s*\.version\s+((\d+)\.(\d+))", re.MULTILINE)

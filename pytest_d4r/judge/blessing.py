@@ -6,7 +6,7 @@ from pytest_d4r.judge.envelopes import Envelope
 from pytest_d4r.judge.evidence import Evidence
 from pytest_d4r.judge.outputs import Comparison, Difference
 from pytest_d4r.judge.rules import Bless
-from pytest_d4r.support.counts import agreeing, counted
+from pytest_d4r.support.text import agreeing, counted
 
 
 def after_blessing(

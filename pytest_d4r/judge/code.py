@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from pytest_d4r.support.counts import counted
+from pytest_d4r.support.text import counted
 
 # In the order in which reports show them.
 FIGURES = ("instructions", "vgprs", "sgprs", "spills", "scratch", "shared")

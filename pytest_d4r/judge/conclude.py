@@ -7,7 +7,7 @@ from pathlib import Path
 from pytest_d4r.judge.result import Result
 from pytest_d4r.judge.rules import Asked, Supply
 from pytest_d4r.judge.words import Direction, Outcome, State
-from pytest_d4r.support.counts import counted
+from pytest_d4r.support.text import counted
 
 # pytest's exit statuses.
 PASSED = 0

@@ -17,11 +17,11 @@ from pytest_d4r.errors import InputError, UsageError
 from pytest_d4r.judge.outputs import Comparison, Difference, array_digest
 from pytest_d4r.model import Launch
 from pytest_d4r.model.needs import needs
-from pytest_d4r.support.counts import counted
 from pytest_d4r.support.digests import digest
 from pytest_d4r.support.files import reason, safe_name, write_output
 from pytest_d4r.support.snapshot_files import SUFFIX
 from pytest_d4r.support.tables import Table
+from pytest_d4r.support.text import counted
 
 CEILINGS = {
     "max_abs": "largest absolute error",

@@ -10,8 +10,7 @@ from pytest_d4r.judge.evidence import Baseline, Evidence, Fault, KnownFailure, O
 from pytest_d4r.judge.movement import Movement
 from pytest_d4r.judge.outputs import Comparison
 from pytest_d4r.judge.words import FAILING_STATES, Direction, Outcome, State
-from pytest_d4r.support.counts import agreeing
-from pytest_d4r.support.tables import listing
+from pytest_d4r.support.text import agreeing, listing
 
 _TIMER_NOISE = 20e-6  # seconds
 _NEEDLESS = "its envelope is no longer needed, and would let the old difference back in"

@@ -29,8 +29,8 @@ from pytest_d4r.judge.parts import (
     unwritten,
 )
 from pytest_d4r.model import Array, Launch, Outputs
-from pytest_d4r.support.counts import agreeing, counted
 from pytest_d4r.support.digests import digest
+from pytest_d4r.support.text import agreeing, counted
 from pytest_d4r.support.threads import map_slices
 
 TYPE_IN_TOML = "give it one in d4r.toml"  # how a captured launch's bytes get a type

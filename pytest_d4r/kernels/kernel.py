@@ -16,7 +16,6 @@ from pytest_d4r.model import Module, Tolerance
 from pytest_d4r.ptx.names import instances_among, matching, only_one
 from pytest_d4r.ptx.parser import parse
 from pytest_d4r.ptx.syntax import Variable
-from pytest_d4r.report.text import printable
 from pytest_d4r.sources.call.binding import Binding, Dimensions
 from pytest_d4r.sources.call.signature import parameter_slots
 from pytest_d4r.sources.call.sources import locate
@@ -24,9 +23,9 @@ from pytest_d4r.sources.call.values import Value
 from pytest_d4r.sources.call.watching import Watch
 from pytest_d4r.sources.capture.manifest import check_shape
 from pytest_d4r.sources.recipe.variables import module_variables
-from pytest_d4r.support.counts import counted
 from pytest_d4r.support.cxx_names import cxx_name
 from pytest_d4r.support.files import user_path
+from pytest_d4r.support.text import counted, printable
 
 Extent: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 Configuration: TypeAlias = (

@@ -15,8 +15,8 @@ from pytest_d4r.plugin.remote import RemoteWorkers
 from pytest_d4r.plugin.reports import ReportFiles
 from pytest_d4r.plugin.startup import Startup
 from pytest_d4r.plugin.summary import Summary
-from pytest_d4r.report.text import printable
 from pytest_d4r.support import progress
+from pytest_d4r.support.text import printable
 
 _HOST = pytest.StashKey[Host]()
 _ONE_LINE_AT_A_TIME = threading.Lock()

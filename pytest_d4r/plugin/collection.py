@@ -10,8 +10,8 @@ import pytest
 from pytest_d4r.errors import D4rError, UsageError
 from pytest_d4r.plugin.host import Host
 from pytest_d4r.plugin.options import BASE_FIXTURES
-from pytest_d4r.report.text import printable
 from pytest_d4r.support.cxx_names import cxx_name
+from pytest_d4r.support.text import printable
 
 if TYPE_CHECKING:
     from pytest_d4r.run.cases import Case
@@ -112,7 +112,7 @@ def _is_marked(case: "Case", pattern: str) -> bool:
 
 
 def _marked_cases(host: Host, metafunc: pytest.Metafunc) -> "list[Case]":
-    from pytest_d4r.support.tables import listing
+    from pytest_d4r.support.text import listing
 
     cases = host.plan.cases
     everything = host.plan.selection.everything

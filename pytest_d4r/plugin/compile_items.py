@@ -18,11 +18,11 @@ from pytest_d4r.judge.words import Outcome
 from pytest_d4r.plugin.carrying import exception_for, pytest_outcome, show_once
 from pytest_d4r.plugin.host import Host
 from pytest_d4r.report.junit import properties
-from pytest_d4r.report.text import printable
 from pytest_d4r.run.bench import Bench
 from pytest_d4r.run.compile_results import result_of, unjudged_result
 from pytest_d4r.run.run_identity import run_identity
 from pytest_d4r.run.units import Unit, find_units
+from pytest_d4r.support.text import printable
 from pytest_d4r.zluda.switches import Switches
 
 

@@ -25,7 +25,7 @@ T = TypeVar("T")
 
 def _from_host(request: pytest.FixtureRequest, take: "Callable[[Host], T]") -> T:
     from pytest_d4r.plugin.activation import activate
-    from pytest_d4r.report.text import printable
+    from pytest_d4r.support.text import printable
 
     try:
         return take(activate(request.config))

@@ -10,8 +10,8 @@ import pytest
 
 from pytest_d4r.errors import D4rError
 from pytest_d4r.plugin.request import Request
-from pytest_d4r.report.text import printable
 from pytest_d4r.run.options import Options
+from pytest_d4r.support.text import printable
 
 if TYPE_CHECKING:
     from pytest_d4r.judge.result import Result

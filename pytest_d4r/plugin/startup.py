@@ -10,8 +10,8 @@ from pytest_d4r.plugin import options
 from pytest_d4r.plugin.host import Host
 from pytest_d4r.plugin.reports import junit_path
 from pytest_d4r.report.files import JUNIT, is_plain_file
-from pytest_d4r.report.text import printable
 from pytest_d4r.run.destinations import check_destinations, check_folder, check_junit
+from pytest_d4r.support.text import printable
 
 
 class Startup:

@@ -16,6 +16,7 @@ from pytest_d4r.report import text
 from pytest_d4r.report.documents import Report, ShardFacts
 from pytest_d4r.report.files import is_plain_file, write_reports
 from pytest_d4r.report.gallery import Gallery
+from pytest_d4r.support.text import printable
 
 
 class Summary:
@@ -183,8 +184,8 @@ class Summary:
         if lines or problems:
             terminalreporter.section("d4r")
         for line in lines:
-            terminalreporter.line(text.printable(line))
+            terminalreporter.line(printable(line))
         for warning in text.gate_warnings(self._results):
-            terminalreporter.line(text.printable(warning), yellow=True, bold=True)
+            terminalreporter.line(printable(warning), yellow=True, bold=True)
         for problem in problems:
-            terminalreporter.line(text.printable(problem), red=True)
+            terminalreporter.line(printable(problem), red=True)

@@ -11,7 +11,7 @@ from pytest_d4r.ptx.operands import call_operands, integer, operand
 from pytest_d4r.ptx.syntax import Body, Function, Instruction, Name, Operand, Scope, Variable
 from pytest_d4r.ptx.tokens import IDENTIFIER, PtxSyntaxError, Tokens, blank_comments
 from pytest_d4r.support import limits
-from pytest_d4r.support.tables import suggest
+from pytest_d4r.support.text import suggest
 
 _BRACE = re.compile(r"[{}]")
 # The lookahead leaves out a kernel that is only declared.

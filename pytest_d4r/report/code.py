@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from pytest_d4r.judge.result import CodeResult, Result
-from pytest_d4r.support.counts import counted
 from pytest_d4r.support.demangle import demangle
+from pytest_d4r.support.text import counted
 
 LABELS = {
     "instructions": "instructions",

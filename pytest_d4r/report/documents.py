@@ -14,6 +14,7 @@ from pytest_d4r.judge.result import Result
 from pytest_d4r.judge.rules import Asked
 from pytest_d4r.report import code, extras, text
 from pytest_d4r.report.gallery import Gallery
+from pytest_d4r.support.text import printable
 
 JSON_VERSION = 1
 _MARKDOWN_ROWS = 100
@@ -128,4 +129,4 @@ def _markdown_table(table: text.TextTable) -> list[str]:
 
 
 def _escape(plain: str) -> str:
-    return re.sub(r"([\\`*_\[\]<>|&~@#!$])", r"\\\1", " ".join(text.printable(plain).split()))
+    return re.sub(r"([\\`*_\[\]<>|&~@#!$])", r"\\\1", " ".join(printable(plain).split()))

@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from pytest_d4r.report.text import printable
-from pytest_d4r.support.counts import counted
 from pytest_d4r.support.demangle import demangle
+from pytest_d4r.support.text import counted, printable
 
 _CODE_OBJECT_KERNEL = (
     "  {name}: shader mode {shader_mode}, wave size {wave_size}, {vgprs} VGPRs, {sgprs} SGPRs, "
@@ -22,7 +21,7 @@ def inspection_text(found: dict[str, Any]) -> str:
         lines = list(_code_object(found["code_object"]))
     else:
         lines = list(_binary(found))
-    return printable("\n".join(lines))
+    return printable(*lines)
 
 
 def _code_object(code_object: dict[str, Any]) -> Iterator[str]:

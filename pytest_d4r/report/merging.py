@@ -13,7 +13,8 @@ from pytest_d4r.judge.rules import Asked, Supply
 from pytest_d4r.report.documents import JSON_VERSION, Report, ShardFacts
 from pytest_d4r.report.gallery import Gallery
 from pytest_d4r.support import limits
-from pytest_d4r.support.tables import Table, listing
+from pytest_d4r.support.tables import Table
+from pytest_d4r.support.text import listing
 
 _MAY_BE_INFINITE = ("max_abs", "max_ulp", "psnr")
 

@@ -1,7 +1,6 @@
 """Failure messages, and the table at the end of a run."""
 
 import math
-import re
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,10 +9,10 @@ from pytest_d4r.judge.differences import MovementResult, OutputResult
 from pytest_d4r.judge.result import Result
 from pytest_d4r.judge.words import FAILING_STATES, Direction, State
 from pytest_d4r.report import code, extras
-from pytest_d4r.support.counts import agreeing, counted
 from pytest_d4r.support.cxx_names import cxx_name
 from pytest_d4r.support.demangle import demangle
 from pytest_d4r.support.files import safe_name
+from pytest_d4r.support.text import agreeing, counted, printable
 
 _TABLE_ROWS = 15
 _NOTES_SHOWN = 8
@@ -22,11 +21,6 @@ COLUMNS = ("verdict", "launch", "differ", "max ULP", "PSNR")
 _ALIGNMENTS = "<<>>>"
 _ACCEPT_A_LAUNCH = "to accept it: run it again with --snapshot-update, and commit the envelope"
 _ACCEPT_A_CALL = "to accept a difference in floats: give d4r_kernel a `tolerance`"
-
-
-def printable(text: str) -> str:
-    """Names come from captures, and must not reach a terminal as escape codes."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "?", text)
 
 
 def verdict_words(result: Result) -> str:
@@ -105,7 +99,7 @@ def failure_text(result: Result) -> str:
         lines.append(_ACCEPT_A_CALL if result.calls else _ACCEPT_A_LAUNCH)
     if result.rerun:
         lines.append(f"rerun: {result.rerun}")
-    return printable("\n".join(lines))
+    return printable(*lines)
 
 
 def counts(results: Sequence[Result]) -> str:

@@ -15,9 +15,8 @@ from pytest_d4r.ptx.parser import entry_names
 from pytest_d4r.run.faults import fault_of, gist
 from pytest_d4r.run.plan import Plan
 from pytest_d4r.run.units import Unit
-from pytest_d4r.support.counts import agreeing, counted
 from pytest_d4r.support.digests import digest
-from pytest_d4r.support.tables import listing
+from pytest_d4r.support.text import agreeing, counted, listing
 from pytest_d4r.zluda.switches import Switches
 
 _PLACES_SHOWN = 5

@@ -33,10 +33,10 @@ from pytest_d4r.sources.capture.reader import RGBA32F, LaunchReader, Supplies
 from pytest_d4r.sources.capture.store import FolderStore
 from pytest_d4r.sources.capture.surfaces import check_surface_reads
 from pytest_d4r.support import limits
-from pytest_d4r.support.counts import counted
 from pytest_d4r.support.files import safe_name, user_path
 from pytest_d4r.support.sources import is_source
 from pytest_d4r.support.tables import Table
+from pytest_d4r.support.text import counted
 
 if TYPE_CHECKING:
     from pytest_d4r.build.compilers import Source

@@ -24,9 +24,8 @@ from pytest_d4r.run.session import Session
 from pytest_d4r.run.supplies import asked_supplies, used_supplies
 from pytest_d4r.sources.stored.pairing import paired, with_frames_of
 from pytest_d4r.sources.stored.reading import Stored, stored_launches, unread_names
-from pytest_d4r.support.counts import agreeing
 from pytest_d4r.support.files import safe_name
-from pytest_d4r.support.tables import listing
+from pytest_d4r.support.text import agreeing, listing
 
 USUAL_PROFILE = "stored"
 _NO_REPLAY = "nothing was replayed: both sides' outputs were read from their files"

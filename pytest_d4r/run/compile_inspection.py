@@ -13,7 +13,7 @@ from pytest_d4r.run.plan import Plan
 from pytest_d4r.run.survey import survey
 from pytest_d4r.run.units import find_units
 from pytest_d4r.sources.capture.store import PACK_NAME
-from pytest_d4r.support.counts import counted
+from pytest_d4r.support.text import counted
 from pytest_d4r.support.threads import usable_cores
 from pytest_d4r.zluda.fatbins import Builds, builds_by_fatbin
 

@@ -15,8 +15,8 @@ from pytest_d4r.ptx.names import find_kernel, instances_among, kernels_named
 from pytest_d4r.ptx.parser import entry_names
 from pytest_d4r.run.options import Options
 from pytest_d4r.support.cxx_names import cxx_name
-from pytest_d4r.support.files import read_text
 from pytest_d4r.support.sources import CXX_SUFFIXES
+from pytest_d4r.support.text import read_text
 
 if TYPE_CHECKING:
     from pytest_d4r.build.compilers import Source

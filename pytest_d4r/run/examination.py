@@ -21,10 +21,10 @@ from pytest_d4r.run.excuses import check_excuse
 from pytest_d4r.run.faults import fault_of
 from pytest_d4r.run.replay import Replay, keep_outputs, replay
 from pytest_d4r.run.session import Session
-from pytest_d4r.support.counts import agreeing
 from pytest_d4r.support.digests import digest
 from pytest_d4r.support.files import safe_name
 from pytest_d4r.support.owned import OwnedFolder
+from pytest_d4r.support.text import agreeing
 
 _TIMING_RUNS = 5
 _OUT_OF_MEMORY = "CUDA_ERROR_OUT_OF_MEMORY"

@@ -33,7 +33,7 @@ from pytest_d4r.support.cxx_names import cxx_name
 from pytest_d4r.support.digests import digest
 from pytest_d4r.support.files import safe_name
 from pytest_d4r.support.processes import command_line
-from pytest_d4r.support.tables import listing
+from pytest_d4r.support.text import listing
 
 
 class RecipeLaunches:

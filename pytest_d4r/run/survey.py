@@ -13,7 +13,7 @@ from pytest_d4r.model import Module
 from pytest_d4r.ptx.parser import ParsedModule, entry_names
 from pytest_d4r.ptx.rewrite import reachable
 from pytest_d4r.support import progress
-from pytest_d4r.support.counts import counted
+from pytest_d4r.support.text import counted
 from pytest_d4r.zluda.fatbins import Builds
 
 

@@ -17,9 +17,9 @@ from pytest_d4r.run.kinds import open_device
 from pytest_d4r.run.plan import Plan
 from pytest_d4r.run.selection import by_kernel, by_shard, find_cases
 from pytest_d4r.sources.capture.zluda_trace import is_trace
-from pytest_d4r.support.counts import agreeing
 from pytest_d4r.support.digests import digest
 from pytest_d4r.support.files import safe_name
+from pytest_d4r.support.text import agreeing
 
 _NO_MODULE = Module("", "")
 

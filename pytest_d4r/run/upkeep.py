@@ -14,9 +14,8 @@ from pytest_d4r.run.options import Options
 from pytest_d4r.run.session import Session
 from pytest_d4r.sources.capture.folder import find_captures
 from pytest_d4r.sources.capture.strays import find_strays
-from pytest_d4r.support.counts import counted
 from pytest_d4r.support.files import lies_in
-from pytest_d4r.support.tables import listing
+from pytest_d4r.support.text import counted, listing
 
 _NAMES_SHOWN = 5
 

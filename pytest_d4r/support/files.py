@@ -1,6 +1,5 @@
-"""Reading text as users save it, and writing files whole or not at all."""
+"""Reading files, and writing them whole or not at all."""
 
-import codecs
 import errno
 import itertools
 import os
@@ -28,15 +27,6 @@ _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
 
 
-def decode_text(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", "replace")
-    # With no byte order mark, UTF-16 shows in two ASCII characters that each end in a NUL.
-    if re.match(rb"[^\0]\0[^\0]\0", data):
-        return data.decode("utf-16-le", "replace")
-    return data.decode("utf-8-sig", "replace")
-
-
 def refuse_lfs_pointer(head: bytes, name: object) -> None:
     if head.startswith(_LFS_POINTER):
         raise InputError(f"{name} is a Git LFS pointer, not the data. Run `git lfs pull`.")
@@ -50,10 +40,6 @@ def read_bytes(path: Path, limit: int = limits.TEXT_BYTES) -> bytes:
         raise InputError(f"cannot read {path}: {reason(error)}") from None
     refuse_lfs_pointer(data, path)
     return data
-
-
-def read_text(path: Path, limit: int = limits.TEXT_BYTES) -> str:
-    return decode_text(read_bytes(path, limit))
 
 
 def reason(error: Exception) -> str:

@@ -14,7 +14,8 @@ import xxhash
 from pytest_d4r.errors import InputError, UsageError
 from pytest_d4r.support.digests import file_digest
 from pytest_d4r.support.files import leaves_folder, reason, write_atomic
-from pytest_d4r.support.tables import Table, listing
+from pytest_d4r.support.tables import Table
+from pytest_d4r.support.text import listing
 
 MARKER = ".d4r-files.json"
 CACHE_MARKER = ".d4r-cache"

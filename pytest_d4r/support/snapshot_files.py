@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from pytest_d4r.errors import InputError
-from pytest_d4r.support.files import read_text
+from pytest_d4r.support.text import read_text
 
 SUFFIX = ".envelope"
 

@@ -1,11 +1,7 @@
 """Typed access to TOML, with errors that name the file, the key and the nearest spelling."""
 
-import difflib
 import json
-import re
-import tomllib
-import unicodedata
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,40 +9,10 @@ from typing import Any, TypeVar
 from pytest_d4r.errors import InputError
 from pytest_d4r.support import limits
 from pytest_d4r.support.arithmetic import evaluate
-from pytest_d4r.support.files import read_text
+from pytest_d4r.support.schema import parse_toml
+from pytest_d4r.support.text import read_text, suggest
 
 T = TypeVar("T")
-
-
-def suggest(word: str, valid: Collection[str]) -> str:
-    if close := difflib.get_close_matches(word, list(valid), n=1):
-        return f"Did you mean {close[0]!r}?"
-    return f"Choose from: {listing(sorted(valid))}."
-
-
-def listing(names: Collection[str], most: int = 30) -> str:
-    shown = ", ".join(list(names)[:most]) or "(none)"
-    return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
-
-
-def _likely_cause(text: str, error: str) -> str:
-    """What pasting or saving did to the file, if that is where the parser stopped."""
-    place = re.search(r"at line (\d+), column (\d+)", error)
-    line = text.split("\n")[int(place[1]) - 1] if place else text.rpartition("\n")[2]
-    if "\r" in line.removesuffix("\r") or text.endswith("\r"):
-        return ". Its lines end in a bare carriage return. Save it with LF or CRLF line ends."
-    if line.lstrip().startswith(("```", "~~~")):
-        return ". That line is a Markdown fence. Delete the fences around the text."
-    column = int(place[2]) - 1 if place else len(line)
-    character = line[column : column + 1]
-    if character and not character.isascii():
-        name = unicodedata.name(character, "character").lower()
-        plain = "a plain quote" if "quotation" in name else "what it stands for in ASCII"
-        fix = "Type a plain space" if character.isspace() else f"Delete it, or type {plain}"
-        return f". The character there is a {name} (U+{ord(character):04X}). {fix}."
-    if "\\" in line and re.search("[Ee]scape|hex value", error):
-        return ". Write a Windows path in 'single quotes', or with forward slashes."
-    return ""
 
 
 @dataclass(frozen=True)
@@ -59,13 +25,7 @@ class Table:
 
     @classmethod
     def parse(cls, text: str, source: object) -> "Table":
-        try:
-            return cls(tomllib.loads(text), str(source))
-        except RecursionError:
-            raise InputError(f"{source}: nested too deeply") from None
-        except ValueError as error:
-            cause = _likely_cause(text, str(error))
-            raise InputError(f"{source} is not valid TOML: {error}{cause}") from None
+        return cls(parse_toml(text, source), str(source))
 
     @classmethod
     def read(cls, path: Path) -> "Table":

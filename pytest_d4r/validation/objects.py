@@ -9,7 +9,7 @@ from pytest_d4r.build.texture.builder import PASSED, ObjectFolder
 from pytest_d4r.judge.result import Result
 from pytest_d4r.judge.words import FAILING_STATES, Outcome, State
 from pytest_d4r.run.cases import Case
-from pytest_d4r.support.counts import counted
+from pytest_d4r.support.text import counted
 
 
 def record_validation(folder: Path, results: Sequence[Result], cases: Sequence[Case]) -> list[str]:

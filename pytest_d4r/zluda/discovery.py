@@ -23,7 +23,8 @@ from pytest_d4r.support.digests import digest, file_digest
 from pytest_d4r.support.files import cache_root, leaves_folder, write_atomic
 from pytest_d4r.support.owned import OwnedFolder, files_under, mark_cache
 from pytest_d4r.support.programs import ProgramKind, program_kind
-from pytest_d4r.support.tables import Table, listing
+from pytest_d4r.support.tables import Table
+from pytest_d4r.support.text import listing
 from pytest_d4r.zluda.cache import Cache, Isolation, Turns, Watched
 from pytest_d4r.zluda.switches import EXTRA_BC, NATIVE_DIR, Switches
 

@@ -22,7 +22,7 @@ import truststore
 from pytest_d4r.errors import BuildError, UsageError
 from pytest_d4r.support import limits, progress
 from pytest_d4r.support.files import reason, safe_name
-from pytest_d4r.support.tables import listing
+from pytest_d4r.support.text import listing
 
 FORK_COMMIT = "5e717459179dc272b7d7d23391f0fad66c7459cf"
 _SITE = "https://github.com"

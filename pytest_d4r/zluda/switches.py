@@ -8,7 +8,8 @@ from pathlib import Path
 
 from pytest_d4r.errors import UsageError
 from pytest_d4r.support.digests import digest, file_digest
-from pytest_d4r.support.tables import Table, suggest
+from pytest_d4r.support.tables import Table
+from pytest_d4r.support.text import suggest
 
 PREFIX = "D4R_ZLUDA_"
 NATIVE_DIR = f"{PREFIX}NATIVE_DIR"

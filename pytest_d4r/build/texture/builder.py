@@ -20,10 +20,11 @@ from pytest_d4r.ptx.binaries.modules import ModuleIndex, find_module, read_binar
 from pytest_d4r.support import progress
 from pytest_d4r.support.cache import BuildCache
 from pytest_d4r.support.digests import digest, file_sha256
-from pytest_d4r.support.files import cache_root, read_text, refuse_inside, set_aside, write_output
+from pytest_d4r.support.files import cache_root, refuse_inside, set_aside, write_output
 from pytest_d4r.support.locks import exclusive
 from pytest_d4r.support.owned import OwnedFolder, mark_cache
 from pytest_d4r.support.tables import Table
+from pytest_d4r.support.text import read_text
 from pytest_d4r.support.threads import usable_cores
 from pytest_d4r.zluda.overrides import KERNEL_LIST, module_hash, read_kernel_list
 from pytest_d4r.zluda.switches import PREFIX

@@ -23,7 +23,8 @@ from pytest_d4r.ptx.rewrite import Editor, reachable
 from pytest_d4r.ptx.roundf import replace_roundf
 from pytest_d4r.ptx.tokens import IDENTIFIER
 from pytest_d4r.support.files import user_path
-from pytest_d4r.support.tables import Table, listing
+from pytest_d4r.support.tables import Table
+from pytest_d4r.support.text import listing
 from pytest_d4r.zluda.switches import PREFIX
 
 SHADER_MODES = ("cu", "wgp")

@@ -24,7 +24,8 @@ from pytest_d4r.errors import BuildError, DeviceError, InputError, UsageError
 from pytest_d4r.model import Module
 from pytest_d4r.ptx.binaries.amdgpu import parse_code_object
 from pytest_d4r.support.cache import BuildCache, Depends, Product
-from pytest_d4r.support.files import read_bytes, read_text
+from pytest_d4r.support.files import read_bytes
+from pytest_d4r.support.text import read_text
 from pytest_d4r.zluda import discovery
 from pytest_d4r.zluda.discovery import Zluda, rocm_libraries, with_library_folders
 from pytest_d4r.zluda.switches import EXTRA_BC, PREFIX, Switches

@@ -7,7 +7,7 @@ from pytest_d4r.devices.cpu.flow import BARRIERS_IN_A_BLOCK, Barrier
 from pytest_d4r.devices.cpu.lanes import WARP
 from pytest_d4r.devices.cpu.stamps import Race
 from pytest_d4r.model import Array
-from pytest_d4r.support.counts import counted
+from pytest_d4r.support.text import counted
 
 
 class Barriers:

@@ -29,7 +29,7 @@ from pytest_d4r.ptx.syntax import (
     Vector,
     spell,
 )
-from pytest_d4r.support.counts import counted
+from pytest_d4r.support.text import counted
 
 _SINK = Name("_")
 _COMPONENTS = dict(zip("xyzwrgba", "01230123", strict=True))

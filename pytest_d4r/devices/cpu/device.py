@@ -15,7 +15,7 @@ from pytest_d4r.model import Launch, Module, Outputs, needs
 from pytest_d4r.model.provenance import recording_device
 from pytest_d4r.ptx.variables import unset_variable_notes
 from pytest_d4r.support import progress
-from pytest_d4r.support.counts import counted
+from pytest_d4r.support.text import counted
 
 # The device's `driver`. What was recorded on the CPU without it has the nearest values.
 HOPPER_BITS = "Hopper approximations"

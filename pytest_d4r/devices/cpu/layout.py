@@ -14,7 +14,7 @@ from pytest_d4r.errors import DeviceError
 from pytest_d4r.model import Array
 from pytest_d4r.ptx.parser import ParsedModule
 from pytest_d4r.ptx.syntax import TYPE_BYTES, Function, Name, Variable, align_up, spell
-from pytest_d4r.support.counts import counted
+from pytest_d4r.support.text import counted
 
 REGION_BITS = 40
 # The numbers of the regions that are not global memory.

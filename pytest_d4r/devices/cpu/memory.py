@@ -15,7 +15,7 @@ from pytest_d4r.devices.cpu.races import RaceCheck
 from pytest_d4r.devices.cpu.regions import Access, MemoryRegion, Part
 from pytest_d4r.model import Allocation, Array, Launch
 from pytest_d4r.model.relocation import Relocation
-from pytest_d4r.support.counts import counted
+from pytest_d4r.support.text import counted
 
 _SPACES = {number: space for space, number in WINDOWS.items()}
 _ALL = slice(None)

@@ -35,7 +35,7 @@ from pytest_d4r.ptx.legacy import spelled_out
 from pytest_d4r.ptx.parser import ParsedModule, parse
 from pytest_d4r.ptx.setters import Setters
 from pytest_d4r.ptx.syntax import Function, Instruction, Name, Operand, Vector, align_up
-from pytest_d4r.support.counts import counted
+from pytest_d4r.support.text import counted
 
 _MANY_OBJECTS = 100_000
 

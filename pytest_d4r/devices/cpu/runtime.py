@@ -13,7 +13,7 @@ from pytest_d4r.devices.cpu.memory import Memory
 from pytest_d4r.devices.cpu.regions import Access, MemoryRegion
 from pytest_d4r.model import Array
 from pytest_d4r.ptx.syntax import align_up
-from pytest_d4r.support.counts import counted
+from pytest_d4r.support.text import counted
 
 _PRINTS_KEPT = 100
 _LONGEST_STRING = 4096

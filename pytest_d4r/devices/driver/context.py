@@ -21,7 +21,7 @@ from pytest_d4r.model import Allocation, Blob, Launch
 from pytest_d4r.model.blobs import Digests
 from pytest_d4r.model.relocation import WORD, Relocation, is_relocated, put_word
 from pytest_d4r.ptx.syntax import align_up
-from pytest_d4r.support.counts import counted
+from pytest_d4r.support.text import counted
 from pytest_d4r.support.threads import in_background
 
 _DEFAULT_SHARED_LIMIT = 48 << 10

@@ -23,7 +23,7 @@ from pytest_d4r.errors import D4rError, DeviceError, InputError
 from pytest_d4r.model import Array, Blob, Launch, Module, Outputs
 from pytest_d4r.ptx.parser import parse
 from pytest_d4r.support.digests import file_digest
-from pytest_d4r.support.tables import listing
+from pytest_d4r.support.text import listing
 
 _MODULES_KEPT = 64
 _NO_MODULE = Module("", "")

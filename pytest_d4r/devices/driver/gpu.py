@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from pytest_d4r.devices.driver import api
 from pytest_d4r.errors import DeviceError
-from pytest_d4r.support.counts import counted
+from pytest_d4r.support.text import counted
 
 
 class GpuFacts(NamedTuple):

@@ -12,9 +12,9 @@ from pytest_d4r.ptx.legacy import is_legacy
 from pytest_d4r.ptx.parser import ParsedModule
 from pytest_d4r.ptx.syntax import Function, Variable
 from pytest_d4r.support import limits, progress
-from pytest_d4r.support.counts import counted
 from pytest_d4r.support.digests import digest
 from pytest_d4r.support.files import read_bytes
+from pytest_d4r.support.text import counted
 
 ProblemFinder = Callable[[ParsedModule, str], object]  # what the CPU device lacks for a kernel
 _PROGRESS_SECONDS = 2

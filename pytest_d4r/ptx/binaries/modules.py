@@ -15,8 +15,9 @@ from pytest_d4r.model import Module
 from pytest_d4r.ptx.binaries.fatbin import MAGIC, Fatbin, find_fatbins
 from pytest_d4r.ptx.parser import entry_names
 from pytest_d4r.support import limits
-from pytest_d4r.support.files import decode_text, read_bytes
+from pytest_d4r.support.files import read_bytes
 from pytest_d4r.support.programs import BINARY_HEADS
+from pytest_d4r.support.text import decode_text
 
 _MODULE_FILE = re.compile(r"\.(ptx|fatbin|dll|so(\.\d+)*)$", re.IGNORECASE)
 _EXTRACTED = re.compile(r"(dlss-\d{4,})-\d{2,}\.ptx")
@@ -74,9 +75,7 @@ def read_ptx(path: Path) -> Module:
 
 
 def ptx_module(data: bytes, origin: str) -> Module:
-    if b"\0" in data[:4]:  # UTF-16
-        return Module(decode_text(data).rstrip("\0"), origin)
-    return Module(data.rstrip(b"\0").decode("utf-8-sig", "surrogateescape"), origin)
+    return Module(decode_text(data, origin, keep_bytes=True).rstrip("\0"), origin)
 
 
 def parse_binary(data: bytes, origin: str) -> Binary:

@@ -5,7 +5,7 @@ from pytest_d4r.model import FORMATS, Array, ImageShape, Sampler
 from pytest_d4r.model.launch import ADDRESS_MODES, FILTERS, NORMALIZED_COORDINATES, READ_AS_INTEGER
 from pytest_d4r.sources.call.arrays import check_array, element_of
 from pytest_d4r.sources.call.values import Texture
-from pytest_d4r.support.tables import suggest
+from pytest_d4r.support.text import suggest
 
 _FORMATS = {each.element: each for each in FORMATS.values() if each.channels is None}
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from pytest_d4r.model import Allocation, Launch, Region, Surface
 from pytest_d4r.sources.capture.facts import LaunchFacts, RegionFact
-from pytest_d4r.support.counts import counted
+from pytest_d4r.support.text import counted
 
 
 def annotate(launch: Launch, facts: LaunchFacts) -> Launch:

@@ -7,7 +7,7 @@ from pytest_d4r.errors import InputError
 from pytest_d4r.model import FORMATS, ImageShape
 from pytest_d4r.model.texels import CUBE_FACES
 from pytest_d4r.support import limits
-from pytest_d4r.support.counts import counted
+from pytest_d4r.support.text import counted
 
 NAME_LENGTH = 127  # where the bridge cuts kernel names
 _DUMP = re.compile(

@@ -29,9 +29,9 @@ from pytest_d4r.sources.capture.manifest import Manifest, parse_manifest
 from pytest_d4r.sources.capture.store import PACK_NAME, FolderStore, PackStore, Store, read_text
 from pytest_d4r.sources.capture.zluda_trace import OnlyModules, is_trace
 from pytest_d4r.support import limits
-from pytest_d4r.support.counts import counted
 from pytest_d4r.support.files import leaves_folder
-from pytest_d4r.support.tables import Table, listing
+from pytest_d4r.support.tables import Table
+from pytest_d4r.support.text import counted, listing
 
 LAUNCH_FOLDER = re.compile(r"replay-([0-9]{1,18})-(.+)")
 _OWN_FOLDER = re.compile(r"([0-9]{1,18})-(.+)")

@@ -28,8 +28,8 @@ from pytest_d4r.sources.capture.facts import optional_element, optional_toleranc
 from pytest_d4r.sources.capture.manifest import check_shape
 from pytest_d4r.sources.capture.store import Store, read_text
 from pytest_d4r.support import limits
-from pytest_d4r.support.counts import counted
 from pytest_d4r.support.tables import Table
+from pytest_d4r.support.text import counted
 
 MANIFEST = "launch.json"
 VERSION = 1

@@ -8,8 +8,7 @@ from typing import NamedTuple
 from pytest_d4r.errors import InputError
 from pytest_d4r.model import Pointer
 from pytest_d4r.support import limits
-from pytest_d4r.support.counts import counted
-from pytest_d4r.support.tables import suggest
+from pytest_d4r.support.text import counted, suggest
 
 _USAGE = {
     "kernel": "NAME",

@@ -21,7 +21,6 @@ from pytest_d4r.sources.capture.store import PACK_NAME, PackStore
 from pytest_d4r.sources.pack.reader import ZipArchive
 from pytest_d4r.sources.pack.writer import PackWriter
 from pytest_d4r.support import progress
-from pytest_d4r.support.counts import counted
 from pytest_d4r.support.digests import digest
 from pytest_d4r.support.files import (
     lies_in,
@@ -30,6 +29,7 @@ from pytest_d4r.support.files import (
     write_atomic,
 )
 from pytest_d4r.support.owned import MARKER, OwnedFolder, files_under
+from pytest_d4r.support.text import counted
 
 RunLaunch = Callable[[Launch], Outputs]
 Labelled = Iterator[tuple[Launch, str]]

@@ -13,7 +13,8 @@ from pytest_d4r.model import Blob, FileBlob
 from pytest_d4r.model.blobs import BLOCK_BYTES
 from pytest_d4r.sources.pack.reader import PackStore as PackStore
 from pytest_d4r.support import limits
-from pytest_d4r.support.files import decode_text, reason, refuse_lfs_pointer
+from pytest_d4r.support.files import reason, refuse_lfs_pointer
+from pytest_d4r.support.text import decode_text
 
 if TYPE_CHECKING:
     from typing_extensions import Buffer
@@ -36,7 +37,7 @@ class Store(Protocol):
 
 def read_text(store: Store, name: str) -> str | None:
     blob = store.blob(name, limits.TEXT_BYTES)
-    return None if blob is None else decode_text(blob.array.tobytes())
+    return None if blob is None else decode_text(blob.array.tobytes(), store.place(name))
 
 
 def open_blob(blob: Blob) -> BinaryIO:

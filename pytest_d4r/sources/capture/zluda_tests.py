@@ -12,7 +12,7 @@ from pytest_d4r.model.builder import LaunchBuilder
 from pytest_d4r.model.relocation import WORD
 from pytest_d4r.ptx.parser import parse
 from pytest_d4r.sources.capture.rust_arrays import read_array
-from pytest_d4r.support.files import read_text
+from pytest_d4r.support.text import read_text
 
 _PLACE = Path("ptx", "src", "test", "spirv_run")
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)

@@ -12,8 +12,8 @@ from pytest_d4r.ptx.syntax import Function, Variable, align_up
 from pytest_d4r.sources.capture.facts import SAMPLER_KEYS, parse_sampler
 from pytest_d4r.sources.recipe.resources import Resource, find_resource, parse_target
 from pytest_d4r.support.arithmetic import evaluate
-from pytest_d4r.support.counts import counted
 from pytest_d4r.support.tables import Table
+from pytest_d4r.support.text import counted
 
 _KINDS = ("texture", "surface", "struct", *ELEMENTS)
 _HANDLE_BYTES = 8  # of a pointer, a texture or a surface

@@ -6,7 +6,8 @@ from pytest_d4r.model import Module
 from pytest_d4r.ptx.parser import parse
 from pytest_d4r.sources.recipe.arguments import Argument, parse_arguments
 from pytest_d4r.sources.recipe.resources import Resource
-from pytest_d4r.support.tables import Table, suggest
+from pytest_d4r.support.tables import Table
+from pytest_d4r.support.text import suggest
 
 _DECLARED_AS = {"texture": "texref", "surface": "surfref"}
 

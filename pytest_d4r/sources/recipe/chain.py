@@ -16,7 +16,7 @@ from pytest_d4r.sources.capture.recording import RunLaunch
 from pytest_d4r.sources.recipe.recipe import RecipeStep, Variant
 from pytest_d4r.sources.recipe.state import Assembly, ChainState
 from pytest_d4r.sources.recipe.variables import declaration, holds_addresses, writable_variables
-from pytest_d4r.support.tables import suggest
+from pytest_d4r.support.text import suggest
 
 Contents = dict[str, Array]  # raw bytes, by a resource's name
 Answer = Callable[[RecipeStep, Launch], Contents]

@@ -11,7 +11,8 @@ from typing import Any
 from pytest_d4r.errors import InputError
 from pytest_d4r.sources.recipe.modules import load_module
 from pytest_d4r.support.files import user_path
-from pytest_d4r.support.tables import Table, suggest
+from pytest_d4r.support.tables import Table
+from pytest_d4r.support.text import suggest
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,8 @@ from typing import Any
 
 from pytest_d4r.support import limits
 from pytest_d4r.support.arithmetic import evaluate
-from pytest_d4r.support.tables import Table, suggest
+from pytest_d4r.support.tables import Table
+from pytest_d4r.support.text import suggest
 
 _REFERENCE = re.compile(r"\$([A-Za-z_]\w*)|\$\{([^{}]*)\}")
 _WORD = re.compile(r"\b[A-Za-z_]\w*\b(?!\()")  # but not a function's name

@@ -12,7 +12,7 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
 
-from pytest_d4r.support.files import read_text
+from pytest_d4r.support.text import read_text
 
 _PREFIX = "d4r_recipe_"
 _numbers = itertools.count(1)

@@ -16,10 +16,10 @@ from pytest_d4r.model.texels import CUBE_FACES
 from pytest_d4r.sources.capture.dumps import image_shape
 from pytest_d4r.sources.recipe.functions import UserFunction, existing_file
 from pytest_d4r.support import limits
-from pytest_d4r.support.counts import counted
 from pytest_d4r.support.digests import digest
 from pytest_d4r.support.files import read_bytes
-from pytest_d4r.support.tables import Table, suggest
+from pytest_d4r.support.tables import Table
+from pytest_d4r.support.text import counted, suggest
 
 _GENERATORS = ("uniform", "normal", "integers", "range", "file", "function")
 _MEMORY_KEYS = ("type", "shape", "fill", "regions", "pointers")

@@ -10,9 +10,8 @@ from pytest_d4r.ptx.parser import parse
 from pytest_d4r.ptx.rewrite import reachable
 from pytest_d4r.ptx.syntax import Name, Variable
 from pytest_d4r.sources.recipe.resources import Resource
-from pytest_d4r.support.counts import counted
 from pytest_d4r.support.cxx_names import cxx_name
-from pytest_d4r.support.tables import suggest
+from pytest_d4r.support.text import counted, suggest
 
 _COMPILERS_OWN = ("__", "$")  # tables and strings, which no kernel writes
 _WORD = re.compile(r"[\w$%]+")

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pytest_d4r.errors import InputError, UnprovenError
 from pytest_d4r.model import Allocation, Array, Blob, Launch, Outputs, Surface
 from pytest_d4r.sources.stored.reading import Held, Stored
-from pytest_d4r.support.counts import counted
+from pytest_d4r.support.text import counted
 
 
 def with_frames_of(launches: list[Stored], others: list[Stored]) -> list[Stored]:

@@ -35,7 +35,7 @@ from pytest_d4r.sources.capture.folder import (
 )
 from pytest_d4r.sources.capture.reader import LaunchReader
 from pytest_d4r.sources.capture.store import FolderStore, Store
-from pytest_d4r.support.counts import counted
+from pytest_d4r.support.text import counted
 
 # As d4r's dump_runner names them, and as --d4r-work does.
 _ALLOCATION_FILE = re.compile(r"alloc-([0-9]{1,9})(?:\.out)?\.bin")

@@ -17,7 +17,7 @@ from pytest_d4r.devices.cpu.lanes import LaneFault
 from pytest_d4r.devices.cpu.memory import Place
 from pytest_d4r.devices.cpu.rules import DTYPES, Decoder, Opcode, Rule, RuleKind
 from pytest_d4r.model import Array
-from pytest_d4r.support.counts import counted
+from pytest_d4r.support.text import counted
 
 _COUNT = (1 << 20) - 1
 _EXPECTED_SHIFT = 20

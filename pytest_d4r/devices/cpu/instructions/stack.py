@@ -9,7 +9,7 @@ import numpy as np
 from pytest_d4r.devices.cpu.batch import STACK_POINTER, STACK_TOP, Lanes
 from pytest_d4r.devices.cpu.rules import DTYPES, Decoder, Opcode, Rule, RuleKind
 from pytest_d4r.model import Array
-from pytest_d4r.support.counts import counted
+from pytest_d4r.support.text import counted
 
 ROOM_BYTES = 8 << 10  # CUDA's default for a thread's whole stack is 1 KiB
 LEAST_ALIGNMENT = 8
