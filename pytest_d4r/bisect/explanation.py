@@ -9,10 +9,9 @@ from pytest_d4r.bisect.suspects import Clue, Suspect, values_of
 from pytest_d4r.bisect.tracing import TracedSide
 from pytest_d4r.devices.cpu.lanes import coordinates
 from pytest_d4r.model import ELEMENTS, Array
-from pytest_d4r.ptx.effects import types_in
 from pytest_d4r.ptx.parser import parse
 from pytest_d4r.ptx.probes import Register, Site
-from pytest_d4r.ptx.syntax import TYPE_BYTES
+from pytest_d4r.ptx.syntax import TYPE_BYTES, types_in
 
 _REASONS = {
     Clue.RESULT: "its result differs although its operands agree",

@@ -10,12 +10,11 @@ from pytest_d4r.bisect.suspects import WARP_LANES, Clue, Suspect, is_across_a_wa
 from pytest_d4r.model import Launch, Texture
 from pytest_d4r.model.launch import ADDRESS_MODES, FILTERS, NORMALIZED_COORDINATES, READ_AS_INTEGER
 from pytest_d4r.model.texels import CUBE_FACES
-from pytest_d4r.ptx.effects import register_type, split_operands
 from pytest_d4r.ptx.instrument import stores
 from pytest_d4r.ptx.parser import ParsedModule
 from pytest_d4r.ptx.probes import Probe, Register
 from pytest_d4r.ptx.rewrite import guard_of
-from pytest_d4r.ptx.syntax import Name, spell
+from pytest_d4r.ptx.syntax import Name, register_type, spell, split_operands
 from pytest_d4r.support.owned import OwnedFolder
 
 _MARK = "Written by `d4r bisect instruction`."

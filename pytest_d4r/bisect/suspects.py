@@ -15,9 +15,16 @@ from pytest_d4r.bisect.tracing import Trace, TracedBlocks
 from pytest_d4r.devices.cpu.rules import literal
 from pytest_d4r.model import ELEMENTS, Array, Element
 from pytest_d4r.ptx.bounds import OF_AN_ANGLE, bound_of, wider_bounds
-from pytest_d4r.ptx.effects import family, register_type, split_operands, types_in
 from pytest_d4r.ptx.probes import Probe, Register
-from pytest_d4r.ptx.syntax import Name, Number, Operand
+from pytest_d4r.ptx.syntax import (
+    Name,
+    Number,
+    Operand,
+    family,
+    register_type,
+    split_operands,
+    types_in,
+)
 
 WARP_LANES = 32
 _MOST_WARPS_IN_A_BLOCK = 32

@@ -5,8 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from pytest_d4r.ptx.parser import ParsedModule
-from pytest_d4r.ptx.rewrite import Editor
-from pytest_d4r.ptx.roundf import replace_roundf
+from pytest_d4r.ptx.rewrite import Editor, replace_roundf
 
 # The newest PTX that each driver accepts, where that is not (major - 4).minor.
 _PTX_OF_DRIVER = {(12, 6): (8, 5), (12, 7): (8, 6), (12, 8): (8, 7), (12, 9): (8, 8)}

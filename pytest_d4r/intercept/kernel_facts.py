@@ -11,10 +11,10 @@ from functools import lru_cache
 from itertools import pairwise
 
 from pytest_d4r.model import ELEMENTS, Allocation, Element, Module, Pointer, Region
+from pytest_d4r.ptx.grammar import IDENTIFIER
 from pytest_d4r.ptx.handles import image_uses
 from pytest_d4r.ptx.parser import ParsedModule, parse
 from pytest_d4r.ptx.syntax import Name, Variable
-from pytest_d4r.ptx.tokens import IDENTIFIER
 from pytest_d4r.support.cxx_names import cxx_name, parameter_types
 from pytest_d4r.support.cxx_types import CxxType, cxx_type
 

@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
 from pytest_d4r.model import Module
-from pytest_d4r.ptx.effects import family, split_operands, types_in
 from pytest_d4r.ptx.parser import ParsedModule, parse
 from pytest_d4r.ptx.syntax import (
     TYPE_BYTES,
@@ -25,7 +24,10 @@ from pytest_d4r.ptx.syntax import (
     Operand,
     Variable,
     Vector,
+    family,
     flatten,
+    split_operands,
+    types_in,
 )
 
 _READS = ("tex", "tld4", "suld", "sured")  # a reduction reads the texel that it changes

@@ -9,12 +9,11 @@ spare words after it, so the count still tells how much was needed.
 import re
 from collections.abc import Mapping, Sequence
 
-from pytest_d4r.ptx.effects import types_in
+from pytest_d4r.ptx.grammar import blank_comments
 from pytest_d4r.ptx.parser import ParsedModule
 from pytest_d4r.ptx.probes import Probe, Register
 from pytest_d4r.ptx.rewrite import Editor, guard_of, reachable
-from pytest_d4r.ptx.syntax import TYPE_BYTES, Address, Function, Instruction, spell
-from pytest_d4r.ptx.tokens import blank_comments
+from pytest_d4r.ptx.syntax import TYPE_BYTES, Address, Function, Instruction, spell, types_in
 
 SPARE_WORDS = 128
 _CONTROLS = ("first", "blocks", "room")

@@ -6,10 +6,20 @@ from functools import cached_property, lru_cache
 
 from pytest_d4r.errors import InputError
 from pytest_d4r.model import Module
-from pytest_d4r.ptx.declarations import LINKAGES, SPACES, declare, skip_brackets
-from pytest_d4r.ptx.operands import call_operands, integer, operand
+from pytest_d4r.ptx.grammar import (
+    IDENTIFIER,
+    LINKAGES,
+    SPACES,
+    PtxSyntaxError,
+    Tokens,
+    blank_comments,
+    call_operands,
+    declare,
+    integer,
+    operand,
+    skip_brackets,
+)
 from pytest_d4r.ptx.syntax import Body, Function, Instruction, Name, Operand, Scope, Variable
-from pytest_d4r.ptx.tokens import IDENTIFIER, PtxSyntaxError, Tokens, blank_comments
 from pytest_d4r.support import limits
 from pytest_d4r.support.text import suggest
 

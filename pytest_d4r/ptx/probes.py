@@ -7,10 +7,19 @@ from difflib import SequenceMatcher
 from itertools import zip_longest
 from typing import NamedTuple
 
-from pytest_d4r.ptx.effects import family, register_type, split_operands, types_in
 from pytest_d4r.ptx.parser import ParsedModule
 from pytest_d4r.ptx.rewrite import reachable
-from pytest_d4r.ptx.syntax import TYPE_BYTES, Function, Instruction, Name, Operand
+from pytest_d4r.ptx.syntax import (
+    TYPE_BYTES,
+    Function,
+    Instruction,
+    Name,
+    Operand,
+    family,
+    register_type,
+    split_operands,
+    types_in,
+)
 
 _WORDS = {"pred": 1, "b8": 1, "b16": 1, "b32": 1, "b64": 2}
 

@@ -5,10 +5,19 @@ from collections.abc import Iterable
 from functools import lru_cache
 
 from pytest_d4r.model import Allocation, Module
-from pytest_d4r.ptx.effects import family, followed, split_operands
 from pytest_d4r.ptx.parser import parse
 from pytest_d4r.ptx.rewrite import reachable
-from pytest_d4r.ptx.syntax import Address, Instruction, Name, Operand, Variable, names_in
+from pytest_d4r.ptx.syntax import (
+    Address,
+    Instruction,
+    Name,
+    Operand,
+    Variable,
+    family,
+    followed,
+    names_in,
+    split_operands,
+)
 
 _LOADS = ("ld", "ldu")
 _WRITES = ("st", "atom", "red", "wmma")

@@ -13,10 +13,20 @@ from collections import defaultdict
 from functools import cached_property
 from operator import attrgetter
 
-from pytest_d4r.ptx.effects import family, followed, split_operands
 from pytest_d4r.ptx.parser import ParsedModule
-from pytest_d4r.ptx.setters import Setters
-from pytest_d4r.ptx.syntax import Address, Function, Instruction, Name, Operand, Vector, names_in
+from pytest_d4r.ptx.ptxas import Setters
+from pytest_d4r.ptx.syntax import (
+    Address,
+    Function,
+    Instruction,
+    Name,
+    Operand,
+    Vector,
+    family,
+    followed,
+    names_in,
+    split_operands,
+)
 
 _POLLING = {"volatile", "relaxed", "acquire", "mmio"}
 _JUMPS = {"bra", "brx", "call", "ret", "exit"}

@@ -9,7 +9,7 @@ import numpy as np
 import psutil
 import pytest
 
-from pytest_d4r.devices.cpu import compiled, cores, device, worker
+from pytest_d4r.devices.cpu import compiled, cores, device
 from pytest_d4r.devices.cpu.device import CpuDevice
 from pytest_d4r.devices.cpu.footprint import Footprint
 from pytest_d4r.devices.cpu.grid import Grid
@@ -93,7 +93,7 @@ class WorkerInProcess:
         self._shares = Mailbox.create()
 
     def begin(self, job, batches):
-        self._ticket = self._shares.put(worker.run_share(self._jobs, job, batches))
+        self._ticket = self._shares.put(cores.run_share(self._jobs, job, batches))
 
     def share(self, *, deadline, tick, blocks_done):
         return self._shares.get(self._ticket)
@@ -130,7 +130,9 @@ def test_a_program_that_was_long_is_handed_out_before_its_memory_is_set_up(monke
     class Watched(WorkerInProcess):
         def begin(self, job, batches):
             events.append("hand out")
-            super().begin(job, batches)
+            with monkeypatch.context() as in_the_worker:
+                in_the_worker.setattr(cores, "Grid", Grid)
+                super().begin(job, batches)
 
     def watched_grid(*arguments):
         events.append("set up")

@@ -8,9 +8,8 @@ import pytest
 from pytest_d4r.devices.cpu.instructions import DECODERS
 from pytest_d4r.devices.cpu.rules import Rule
 from pytest_d4r.errors import DeviceError
-from pytest_d4r.ptx.operands import operand
+from pytest_d4r.ptx.grammar import Tokens, operand
 from pytest_d4r.ptx.syntax import spell
-from pytest_d4r.ptx.tokens import Tokens
 from tests.devices.kernels import FIRST_LINE, run_words
 
 DECLARED = ".reg .v2 .b32 v; .reg .b128 q; .shared .b32 s[4];"

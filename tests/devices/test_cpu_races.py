@@ -13,11 +13,11 @@ from benchmarks.races import (
     kernels_of,
     launch_of,
 )
-from pytest_d4r.devices.cpu import backlog, device, stamps
-from pytest_d4r.devices.cpu.access_kinds import AccessKind
+from pytest_d4r.devices.cpu import device
 from pytest_d4r.devices.cpu.device import CpuDevice
-from pytest_d4r.devices.cpu.regions import MemoryRegion
-from pytest_d4r.devices.cpu.shadows import Shadow
+from pytest_d4r.devices.cpu.layout import MemoryRegion
+from pytest_d4r.devices.cpu.races import history
+from pytest_d4r.devices.cpu.races.shadows import AccessKind, Shadow
 from pytest_d4r.errors import DeviceError
 from tests.devices import kernels
 from tests.helpers import tool
@@ -53,7 +53,7 @@ def test_holding_threads_back_changes_no_defined_result(module):
 
 
 def test_barriers_still_order_once_their_count_no_longer_fits_a_stamp(module, monkeypatch):
-    monkeypatch.setattr(stamps, "_STAMP_BITS", stamps._EPOCH_SHIFT + 3)
+    monkeypatch.setattr(history, "_STAMP_BITS", history._EPOCH_SHIFT + 3)
     assert not finding(launch_of(module, "clean_scan"))
     assert finding(launch_of(module, "racy_tiles"))
 
@@ -84,7 +84,7 @@ def test_a_race_names_both_lines_and_both_threads():
 @pytest.mark.parametrize("most_loads", [1, 256])
 @pytest.mark.parametrize(("byte", "is_race"), [(15, False), (16, True), (23, True), (24, False)])
 def test_a_load_is_remembered_for_a_much_later_store(monkeypatch, most_loads, byte, is_race):
-    monkeypatch.setattr(backlog, "_MOST_LOADS", most_loads)
+    monkeypatch.setattr(history, "_MOST_LOADS", most_loads)
     monkeypatch.setattr(device, "BATCH_LANES", 32)
     body = f"""setp.eq.u32 p0, r0, 0; @p0 ld.global.u64 w0, [base+16];
         ld.global.u32 r8, [at+256]; st.global.u32 [at+512], r8; bar.sync 0;

@@ -11,8 +11,8 @@ from elftools.elf.elffile import ELFFile
 from pytest_d4r.devices.cpu.device import CpuDevice
 from pytest_d4r.errors import DeviceError, InputError
 from pytest_d4r.model import Module
-from pytest_d4r.ptx.legacy import spelled_out
 from pytest_d4r.ptx.parser import ParsedModule, entry_names
+from pytest_d4r.ptx.ptxas import spelled_out
 from pytest_d4r.sources.recipe.variables import initial_bytes, module_variables
 from tests.devices.kernels import launch_of
 from tests.helpers import run, tool

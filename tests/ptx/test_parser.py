@@ -3,10 +3,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pytest_d4r.errors import InputError
-from pytest_d4r.ptx.operands import operand
+from pytest_d4r.ptx.grammar import Tokens, operand
 from pytest_d4r.ptx.parser import ParsedModule
 from pytest_d4r.ptx.syntax import Address, Name, Number, Pair, Vector, spell
-from pytest_d4r.ptx.tokens import Tokens
 from tests.samples import HEAD, MODULE
 
 seeded = settings(max_examples=200, derandomize=True, deadline=None, database=None)

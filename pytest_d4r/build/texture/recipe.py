@@ -16,12 +16,10 @@ from pytest_d4r.errors import BuildError, UnprovenError, UsageError
 from pytest_d4r.model import Module
 from pytest_d4r.ptx.binaries.amdgpu import TARGETS
 from pytest_d4r.ptx.binaries.modules import read_ptx
-from pytest_d4r.ptx.calls import replace_with_call
-from pytest_d4r.ptx.effects import family
+from pytest_d4r.ptx.grammar import IDENTIFIER
 from pytest_d4r.ptx.parser import ParsedModule
-from pytest_d4r.ptx.rewrite import Editor, reachable
-from pytest_d4r.ptx.roundf import replace_roundf
-from pytest_d4r.ptx.tokens import IDENTIFIER
+from pytest_d4r.ptx.rewrite import Editor, reachable, replace_roundf, replace_with_call
+from pytest_d4r.ptx.syntax import family
 from pytest_d4r.support.files import user_path
 from pytest_d4r.support.tables import Table
 from pytest_d4r.support.text import listing

@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pytest_d4r.devices.cpu.batch import SLOT_STEP, Lanes, Reader, Writer
+from pytest_d4r.devices.cpu.batch import GRID_WORKSPACE, SLOT_STEP, SPECIAL, Lanes, Reader, Writer
 from pytest_d4r.devices.cpu.layout import Layout, frame_layout
 from pytest_d4r.devices.cpu.memory import Place
 from pytest_d4r.devices.cpu.rules import DTYPES, Rule, Unsupported, listed_literal, literal
-from pytest_d4r.devices.cpu.special import GRID_WORKSPACE, SPECIAL
 from pytest_d4r.ptx.parser import ParsedModule
 from pytest_d4r.ptx.syntax import (
     TYPE_BYTES,

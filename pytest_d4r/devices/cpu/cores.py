@@ -3,6 +3,9 @@
 Each worker runs a stretch of batches on its own copy of the memory. Their changes are then adopted
 in order. If a worker has read what an earlier batch wrote, or has failed in any way, the device
 runs the rest by itself. So workers only ever save time.
+
+A worker is this module, run with the addresses of two mailboxes: the one with the job, and its own
+for the share. It ends when its input closes.
 """
 
 import os
@@ -17,13 +20,13 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise
 from math import prod
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple, NoReturn
 
 import psutil
 
 from pytest_d4r.devices.cpu.grid import Grid, Job, Share, Tick, batches_of, bytes_for_a_share
 from pytest_d4r.devices.cpu.mailbox import Mailbox, Ticket
-from pytest_d4r.devices.cpu.program import Program
+from pytest_d4r.devices.cpu.program import Program, program_cache
 from pytest_d4r.support.threads import usable_cores
 
 _WORTH_SHARING_SECONDS = 0.1
@@ -62,7 +65,7 @@ class _Worker:
         self._shares = Mailbox.create()
         addresses = jobs.address, self._shares.address
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "pytest_d4r.devices.cpu.worker", *map(str, addresses)],
+            [sys.executable, "-P", "-m", "pytest_d4r.devices.cpu.cores", *map(str, addresses)],
             pass_fds=[each for each in addresses if isinstance(each, int)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -229,3 +232,41 @@ class Cores:
         if self._jobs:
             self._jobs.close()
             self._jobs = None
+
+
+_program = program_cache()
+
+
+def run_share(jobs: Mailbox, ticket: Ticket, batches: range) -> Share:
+    job: Job = jobs.get(ticket, private=True)
+    program = _program(job.launch.module, job.launch.kernel, nearest=job.nearest)
+    return Grid(program, job).run_as_share(batches)
+
+
+def _listen(stream: BinaryIO, requests: "queue.SimpleQueue[tuple[Ticket, range]]") -> NoReturn:
+    with suppress(EOFError, OSError, pickle.UnpicklingError):
+        while True:
+            requests.put(pickle.load(stream))
+    os._exit(0)  # even in the middle of an endless kernel
+
+
+def main() -> None:
+    """Any error ends it. The device then runs the share itself, and meets that error."""
+    requests: queue.SimpleQueue[tuple[Ticket, range]] = queue.SimpleQueue()
+    # On Windows, a read that waits on standard input would hold up the loading of any DLL.
+    stream = os.fdopen(os.dup(0), "rb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    threading.Thread(target=_listen, args=(stream, requests), daemon=True).start()
+    try:
+        jobs, shares = (Mailbox(int(word) if word.isdecimal() else word) for word in sys.argv[1:])
+        while True:
+            share = run_share(jobs, *requests.get())
+            pickle.dump(shares.put(share), sys.stdout.buffer)
+            sys.stdout.buffer.flush()
+            del share  # it holds the launch's memory
+    finally:
+        os._exit(1)  # an ordinary exit would wait for the listener's lock on its stream
+
+
+if __name__ == "__main__":
+    main()

@@ -1,11 +1,11 @@
-"""The `Device` that needs no GPU."""
+"""The `Device` that needs no GPU. It refuses what a GPU would, and then runs the grid."""
 
+import sys
 import time
 from dataclasses import replace
 from math import prod
 
 from pytest_d4r.devices.cpu.cores import Cores, own_cores
-from pytest_d4r.devices.cpu.float_mode import require_ieee_mode
 from pytest_d4r.devices.cpu.grid import BATCH_LANES, Grid, Job
 from pytest_d4r.devices.cpu.program import Program, program_cache
 from pytest_d4r.devices.cpu.scheduler import StackFull
@@ -181,3 +181,29 @@ class _Watch:
 
     def _done(self, blocks: int) -> str:
         return f"{blocks:,} of {counted(prod(self._launch.grid), 'block')} done"
+
+
+def require_ieee_mode() -> None:
+    """Any library in the process can change it, and NumPy and the compiled loops would follow."""
+    if _flushes_denormals():
+        raise DeviceError(
+            "this process flushes denormal floats to zero, so the cpu device would give wrong "
+            "bits. A library that was built with -ffast-math does that when it is loaded, and so "
+            "does torch.set_flush_denormal(True). Run the launch in a process without it."
+        )
+    if not _rounds_to_nearest():
+        raise DeviceError(
+            "this process does not round floats to nearest, so the cpu device would give wrong "
+            "bits. Something has called fesetround(). Run the launch in a process without it."
+        )
+
+
+def _flushes_denormals() -> bool:
+    """As results or as operands."""
+    denormal = sys.float_info.min / 2
+    return denormal * 2 != sys.float_info.min
+
+
+def _rounds_to_nearest() -> bool:
+    step = sys.float_info.epsilon
+    return 1 + step / 4 == 1 and 1 + 3 * step / 4 == 1 + step

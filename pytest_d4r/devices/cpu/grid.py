@@ -9,14 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pytest_d4r.devices.cpu.batch import Batch
+from pytest_d4r.devices.cpu.batch import Batch, Images
 from pytest_d4r.devices.cpu.footprint import Changes, Footprint
-from pytest_d4r.devices.cpu.images import Images
 from pytest_d4r.devices.cpu.lanes import WARP
 from pytest_d4r.devices.cpu.mailbox import PrivateBlob
 from pytest_d4r.devices.cpu.memory import Memory, shared_size
 from pytest_d4r.devices.cpu.program import Program
-from pytest_d4r.devices.cpu.races import RaceCheck
+from pytest_d4r.devices.cpu.races.check import RaceCheck
 from pytest_d4r.devices.cpu.runtime import Runtime
 from pytest_d4r.devices.cpu.scheduler import Scheduler
 from pytest_d4r.errors import DeviceError

@@ -10,9 +10,17 @@ from pytest_d4r.devices.cpu import compiled
 from pytest_d4r.devices.cpu.compiled.calls import SharedAccess
 from pytest_d4r.devices.cpu.footprint import Footprint
 from pytest_d4r.devices.cpu.lanes import LaneFault, LaneSet
-from pytest_d4r.devices.cpu.layout import FIRST_VARIABLE, REGION_BITS, WINDOWS, Layout, region_base
-from pytest_d4r.devices.cpu.races import RaceCheck
-from pytest_d4r.devices.cpu.regions import Access, MemoryRegion, Part
+from pytest_d4r.devices.cpu.layout import (
+    FIRST_VARIABLE,
+    REGION_BITS,
+    WINDOWS,
+    Access,
+    Layout,
+    MemoryRegion,
+    Part,
+    region_base,
+)
+from pytest_d4r.devices.cpu.races.check import RaceCheck
 from pytest_d4r.model import Allocation, Array, Launch
 from pytest_d4r.model.relocation import Relocation
 from pytest_d4r.support.text import counted

@@ -18,6 +18,7 @@ from pytest_d4r.devices.cpu.flow import (
     Collective,
     FunctionCall,
     Leave,
+    Lifetimes,
     Routine,
     Segment,
     Step,
@@ -26,14 +27,12 @@ from pytest_d4r.devices.cpu.flow import (
 )
 from pytest_d4r.devices.cpu.instructions import DECODERS, stack
 from pytest_d4r.devices.cpu.layout import Layout
-from pytest_d4r.devices.cpu.lifetimes import Lifetimes
 from pytest_d4r.devices.cpu.rules import Accuracy, Opcode, Rule, RuleKind, Unsupported
 from pytest_d4r.devices.cpu.undefined import MarkingBinder, is_shuffle
 from pytest_d4r.errors import DeviceError, InputError
 from pytest_d4r.model import Module
-from pytest_d4r.ptx.legacy import spelled_out
 from pytest_d4r.ptx.parser import ParsedModule, parse
-from pytest_d4r.ptx.setters import Setters
+from pytest_d4r.ptx.ptxas import Setters, spelled_out
 from pytest_d4r.ptx.syntax import Function, Instruction, Name, Operand, Vector, align_up
 from pytest_d4r.support.text import counted
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pytest_d4r.model import Array
-from pytest_d4r.ptx.operands import real_value, stored_bits
+from pytest_d4r.ptx.grammar import real_value, stored_bits
 from pytest_d4r.ptx.syntax import TYPE_BYTES, Number
 
 

@@ -6,8 +6,7 @@ from math import prod
 
 import numpy as np
 
-from pytest_d4r.devices.cpu import rendezvous
-from pytest_d4r.devices.cpu.barriers import Barriers
+from pytest_d4r.devices.cpu import synchronization
 from pytest_d4r.devices.cpu.batch import Batch, Lanes
 from pytest_d4r.devices.cpu.flow import (
     Barrier,
@@ -20,8 +19,9 @@ from pytest_d4r.devices.cpu.flow import (
 )
 from pytest_d4r.devices.cpu.lanes import LaneFault
 from pytest_d4r.devices.cpu.program import Program
+from pytest_d4r.devices.cpu.races.history import Race
 from pytest_d4r.devices.cpu.rules import RuleKind
-from pytest_d4r.devices.cpu.stamps import Race
+from pytest_d4r.devices.cpu.synchronization import Barriers
 from pytest_d4r.errors import DeviceError, RaceError
 from pytest_d4r.model import Array
 from pytest_d4r.ptx.syntax import Function, align_up
@@ -172,7 +172,7 @@ class Scheduler:
             case Collective():
                 if lanes.count < self._live_count and not lanes.are_whole_warps:
                     return self._meet([(stack, lanes)])
-                rendezvous.run_together(lanes, way)
+                synchronization.run_together(lanes, way)
         return [(onward, ids)]
 
     def _finish(self, ids: Array) -> Moves:
@@ -227,7 +227,7 @@ class Scheduler:
     def _meet(self, groups: list[tuple[Stack, Lanes]]) -> Moves:
         """Runs a warp instruction for the lanes whose partners are here. The others wait."""
         parties = [(lanes, _collective_at(stack)) for stack, lanes in groups]
-        complete = rendezvous.complete(parties, self._alive)
+        complete = synchronization.complete(parties, self._alive)
         going = []
         moves = []
         for (stack, lanes), whole in zip(groups, complete, strict=True):
@@ -237,7 +237,7 @@ class Scheduler:
                 going.append((lanes.subset(np.flatnonzero(whole)), _collective_at(stack)))
                 moves.append((_after(stack), lanes.ids if whole.all() else lanes.ids[whole]))
         if going:
-            rendezvous.run_across(going)
+            synchronization.run_across(going)
         for part, _ in going:
             part.write_back()
         return moves

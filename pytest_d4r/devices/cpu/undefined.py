@@ -20,11 +20,10 @@ from pytest_d4r.devices.cpu.batch import SLOT_STEP, Lanes, Reader, Writer
 from pytest_d4r.devices.cpu.binding import Binder, Bound
 from pytest_d4r.devices.cpu.instructions.warps import shuffle_mode, source_lane
 from pytest_d4r.devices.cpu.lanes import WARP, WHOLE_WARP
+from pytest_d4r.devices.cpu.races.history import Race
 from pytest_d4r.devices.cpu.rules import DTYPES, Operation, Rule, RuleKind, select
-from pytest_d4r.devices.cpu.stamps import Race
 from pytest_d4r.model import Array
-from pytest_d4r.ptx.effects import family
-from pytest_d4r.ptx.syntax import Instruction, Name, Operand, Pair
+from pytest_d4r.ptx.syntax import Instruction, Name, Operand, Pair, family
 
 # A mark is the shuffle's line times WARP, plus the lane that it read.
 _UNMARKED = np.zeros(1, np.uint32)

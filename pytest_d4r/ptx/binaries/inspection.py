@@ -8,8 +8,8 @@ from typing import Any
 
 from pytest_d4r.ptx.binaries.amdgpu import is_code_object, read_code_object
 from pytest_d4r.ptx.binaries.modules import Build, parse_binary
-from pytest_d4r.ptx.legacy import is_legacy
 from pytest_d4r.ptx.parser import ParsedModule
+from pytest_d4r.ptx.ptxas import is_legacy
 from pytest_d4r.ptx.syntax import Function, Variable
 from pytest_d4r.support import limits, progress
 from pytest_d4r.support.digests import digest

@@ -9,10 +9,17 @@ from collections import defaultdict
 from functools import lru_cache
 
 from pytest_d4r.model import Module
-from pytest_d4r.ptx.effects import family, split_operands
 from pytest_d4r.ptx.parser import parse
 from pytest_d4r.ptx.rewrite import reachable
-from pytest_d4r.ptx.syntax import Address, Instruction, Name, Operand, Variable
+from pytest_d4r.ptx.syntax import (
+    Address,
+    Instruction,
+    Name,
+    Operand,
+    Variable,
+    family,
+    split_operands,
+)
 from pytest_d4r.sources.recipe.variables import module_variables
 
 _LOADS = ("ld", "ldu", "prefetch", "prefetchu")

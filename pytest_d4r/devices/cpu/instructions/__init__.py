@@ -7,16 +7,13 @@ from pytest_d4r.devices.cpu.instructions import (
     comparisons,
     conversions,
     floats,
+    images,
     integers,
     matrices,
-    mbarriers,
     moves,
     stack,
-    surfaces,
-    textures,
     video,
     warps,
-    wmma,
 )
 from pytest_d4r.devices.cpu.rules import Decoder, Opcode, Rule
 from pytest_d4r.ptx.syntax import FLOAT_TYPES
@@ -40,26 +37,12 @@ def _by_type(name: str) -> Decoder:
 
 def _copy(op: Opcode) -> Rule:
     if op.modifiers[:2] == ["async", "mbarrier"]:
-        return mbarriers.arrive_after_copies(op)
+        return atomics.arrive_after_copies(op)
     return moves.DECODERS["cp"](op)
 
 
 _ARITHMETIC = approximations.DECODERS | integers.DECODERS | floats.DECODERS
-_OTHERS = (
-    atomics,
-    bits,
-    comparisons,
-    conversions,
-    matrices,
-    mbarriers,
-    moves,
-    stack,
-    surfaces,
-    textures,
-    video,
-    warps,
-    wmma,
-)
+_OTHERS = (atomics, bits, comparisons, conversions, images, matrices, moves, stack, video, warps)
 
 DECODERS: dict[str, Decoder] = {
     **{name: _by_type(name) for name in _ARITHMETIC},

@@ -1,14 +1,14 @@
-"""`.approx` and `.full`: the special function unit, inside the steps that ptxas puts around it.
+"""`.approx` and `.full`, in two ways: as the nearest value, and as Hopper works them out.
 
-The unit knows no denormals. So a form without `.ftz` scales an operand into the unit's range, and
-scales the result back.
+The nearest value is inside any bound of the ISA. Hopper's comes from the special function unit,
+inside the steps that ptxas puts around it. The unit knows no denormals, so a form without `.ftz`
+scales an operand into the unit's range, and scales the result back.
 """
 
 from functools import partial
 
 import numpy as np
 
-from pytest_d4r.devices.cpu.instructions import nearest
 from pytest_d4r.devices.cpu.instructions.floats import (
     UPPER_WORD,
     float_rule,
@@ -16,11 +16,75 @@ from pytest_d4r.devices.cpu.instructions.floats import (
     pass_nans,
     take_format,
 )
-from pytest_d4r.devices.cpu.numerics import exact, sfu
+from pytest_d4r.devices.cpu.numerics import elementary, exact, sfu
 from pytest_d4r.devices.cpu.numerics.arrays import tabulated
 from pytest_d4r.devices.cpu.numerics.formats import F32, F64, FloatFormat
-from pytest_d4r.devices.cpu.rules import Accuracy, Decoder, Opcode, Operation, Rule, Unsupported
+from pytest_d4r.devices.cpu.rules import (
+    Accuracy,
+    Decoder,
+    Opcode,
+    Operation,
+    Rule,
+    Unsupported,
+    select,
+)
 from pytest_d4r.model import Array
+
+_FUNCTIONS: dict[str, Operation] = {
+    "rcp": np.reciprocal,
+    "sqrt": np.sqrt,
+    "rsqrt": lambda a: 1 / np.sqrt(a),
+    "div": np.divide,
+    "ex2": elementary.exp2,
+    "lg2": elementary.log2,
+    "sin": elementary.sin,
+    "cos": elementary.cos,
+    "tanh": elementary.tanh,
+}
+
+
+def _fast_quotient(a: Array, b: Array) -> Array:
+    """The ISA says that the reciprocal of a divisor above 2**126 counts as zero."""
+    quotient: Array = a / np.where(np.abs(b) > 2.0**126, b * np.inf, b)
+    return quotient
+
+
+def _nearest_upper_word(function: Operation) -> Operation:
+    def run(a: Array) -> Array:
+        result = function(F64.real(F64.flush(a & UPPER_WORD))).view(np.uint64)
+        rounded = F64.flush((result + (1 << 31)) & UPPER_WORD)  # adds half a step, and cuts
+        return select(F64.is_nan(result), np.array([F64.nan & UPPER_WORD], np.uint64), rounded)
+
+    return run
+
+
+def _on_double(function: Operation) -> Operation:
+    return lambda a: pass_nans(function(F64.real(a)).view(np.uint64), [a])
+
+
+def _nearest(op: Opcode) -> Rule:
+    is_full = op.choose(("approx", "full") if op.name == "div" else ("approx",)) == "full"
+    name, form = take_format(op)
+    ftz = op.take("ftz")
+    function: Operation = (
+        _fast_quotient if op.name == "div" and not is_full else _FUNCTIONS[op.name]
+    )
+    if form is F64:
+        if op.name not in ("rcp", "rsqrt"):
+            raise Unsupported("it has no approximate form for .f64")
+        return float_rule(name, 1, _nearest_upper_word(function) if ftz else _on_double(function))
+    # 2**denormal is 1 either way.
+    flushes_input = (ftz and op.name != "ex2") or op.name in ("sin", "cos")
+
+    def run(*operands: Array) -> Array:
+        values = (form.double(form.flush(each) if flushes_input else each) for each in operands)
+        result = form.round(function(*values))
+        return form.flush(result) if ftz else result
+
+    if form.bits.itemsize == 2 and op.name != "div":
+        return float_rule(name, 1, tabulated(run))
+    return float_rule(name, 2 if op.name == "div" else 1, run)
+
 
 _UNITS: dict[str, Operation] = {
     "rcp": sfu.reciprocal,
@@ -135,7 +199,7 @@ def _nearest_reciprocal(bits: Array) -> Array:
 def _division(op: Opcode) -> Rule:
     """A product with the divisor's reciprocal. Only `.full` makes room for a huge divisor."""
     if op.accuracy is Accuracy.NEAREST:
-        return nearest.decode(op)
+        return _nearest(op)
     is_full = op.choose(("approx", "full")) == "full"
     name = op.choose(("f32",))
     ftz = op.take("ftz")
@@ -161,7 +225,7 @@ def _function(op: Opcode) -> Rule:
     # Of a constant, ptxas works out the value itself.
     is_folded = op.accuracy is Accuracy.COMPILER and op.name != "tanh" and "f32" in op.modifiers
     if is_folded or op.accuracy is Accuracy.NEAREST:
-        return nearest.decode(op)
+        return _nearest(op)
     op.choose(("approx",))
     name, form = take_format(op)
     ftz = op.take("ftz")

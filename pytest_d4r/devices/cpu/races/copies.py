@@ -4,11 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pytest_d4r.devices.cpu.access_kinds import AccessKind
-from pytest_d4r.devices.cpu.backlog import Backlog
 from pytest_d4r.devices.cpu.lanes import LaneSet
-from pytest_d4r.devices.cpu.shadows import Mark, Shadow, Span
-from pytest_d4r.devices.cpu.stamps import Accessors, History, Race, WholeAccess
+from pytest_d4r.devices.cpu.races.history import Accessors, Backlog, History, Race, WholeAccess
+from pytest_d4r.devices.cpu.races.shadows import AccessKind, Mark, Shadow, Span
 from pytest_d4r.model import Array
 
 

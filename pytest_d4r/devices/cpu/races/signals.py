@@ -4,9 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from pytest_d4r.devices.cpu.access_kinds import ATOMIC_STORES, AccessKind
-from pytest_d4r.devices.cpu.shadows import Mark
-from pytest_d4r.devices.cpu.stamps import TIME, Accessors, History
+from pytest_d4r.devices.cpu.races.history import TIME, Accessors, History
+from pytest_d4r.devices.cpu.races.shadows import ATOMIC_STORES, AccessKind, Mark
 from pytest_d4r.model import Array
 from pytest_d4r.ptx.syntax import Instruction
 from pytest_d4r.ptx.waits import Waits

@@ -1,0 +1,1 @@
+"""The race check: finds what leaves a launch's result undefined. `check.py` is its way in."""
