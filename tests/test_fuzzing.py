@@ -17,9 +17,8 @@ from pytest_d4r.ptx.parser import ParsedModule
 from pytest_d4r.run.cases import Inputs
 from pytest_d4r.run.options import Options
 from pytest_d4r.run.recipe_cases import RecipeLaunches
+from pytest_d4r.sources.capture.d4r_layout import parse_manifest, scan
 from pytest_d4r.sources.capture.facts import parse_facts
-from pytest_d4r.sources.capture.log import scan
-from pytest_d4r.sources.capture.manifest import parse_manifest
 from pytest_d4r.support.tables import Table
 from suites.conformance import forms
 from tests import samples

@@ -21,7 +21,7 @@ from pytest_d4r.intercept.program import ProgramExit, hook_library, run_program,
 from pytest_d4r.intercept.recorder import MEGABYTE, NOT_REPLAYED, Kept, Recorder, Wanted
 from pytest_d4r.model import Launch, Outputs
 from pytest_d4r.sources.capture.folder import Capture
-from pytest_d4r.sources.capture.launches import read_launch
+from pytest_d4r.sources.capture.own_layout import read_launch
 from pytest_d4r.sources.capture.recording import bare_launch
 from pytest_d4r.sources.capture.store import PACK_NAME
 from pytest_d4r.sources.pack.writer import PackWriter

@@ -15,8 +15,7 @@ from pytest_d4r.ptx.grammar import IDENTIFIER
 from pytest_d4r.ptx.handles import image_uses
 from pytest_d4r.ptx.parser import ParsedModule, parse
 from pytest_d4r.ptx.syntax import Name, Variable
-from pytest_d4r.support.cxx_names import cxx_name, parameter_types
-from pytest_d4r.support.cxx_types import CxxType, cxx_type
+from pytest_d4r.support.cxx import CxxType, cxx_name, cxx_type, parameter_types
 
 
 @dataclass(frozen=True)

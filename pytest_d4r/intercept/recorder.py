@@ -10,12 +10,12 @@ from pytest_d4r.intercept.driver import LaunchSite
 from pytest_d4r.intercept.kernel_facts import short_name
 from pytest_d4r.model import Launch
 from pytest_d4r.model.consistency import inconsistencies
+from pytest_d4r.sources.capture.d4r_layout import check_shape
 from pytest_d4r.sources.capture.folder import RECORDER
-from pytest_d4r.sources.capture.launches import LaunchWriter, folder_of
-from pytest_d4r.sources.capture.manifest import check_shape
+from pytest_d4r.sources.capture.own_layout import LaunchWriter, folder_of
 from pytest_d4r.sources.capture.recording import bare_launch
 from pytest_d4r.sources.pack.writer import PackWriter
-from pytest_d4r.support.demangle import demangle
+from pytest_d4r.support.cxx import demangle
 
 MEGABYTE = 10**6
 NOT_REPLAYED = "`d4r capture` was stopped before it had replayed this launch. Capture it again"

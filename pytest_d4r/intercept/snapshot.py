@@ -31,7 +31,7 @@ from pytest_d4r.model import (
     Window,
 )
 from pytest_d4r.model.relocation import WORD
-from pytest_d4r.support.demangle import demangle
+from pytest_d4r.support.cxx import demangle
 
 _LOWEST_ADDRESS = 1 << 32  # of a GPU's memory
 _HIGHEST_ADDRESS = 1 << 57

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pytest_d4r.model import Launch, Outputs
 from pytest_d4r.sources.capture.recording import with_expected
-from pytest_d4r.support.demangle import demangle
+from pytest_d4r.support.cxx import demangle
 
 
 @dataclass(frozen=True, eq=False, repr=False)

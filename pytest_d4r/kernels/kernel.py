@@ -21,9 +21,9 @@ from pytest_d4r.sources.call.signature import parameter_slots
 from pytest_d4r.sources.call.sources import locate
 from pytest_d4r.sources.call.values import Value
 from pytest_d4r.sources.call.watching import Watch
-from pytest_d4r.sources.capture.manifest import check_shape
+from pytest_d4r.sources.capture.d4r_layout import check_shape
 from pytest_d4r.sources.recipe.variables import module_variables
-from pytest_d4r.support.cxx_names import cxx_name
+from pytest_d4r.support.cxx import cxx_name
 from pytest_d4r.support.files import user_path
 from pytest_d4r.support.text import counted, printable
 

@@ -10,7 +10,7 @@ import pytest
 from pytest_d4r.errors import D4rError, UsageError
 from pytest_d4r.plugin.host import Host
 from pytest_d4r.plugin.options import BASE_FIXTURES
-from pytest_d4r.support.cxx_names import cxx_name
+from pytest_d4r.support.cxx import cxx_name
 from pytest_d4r.support.text import printable
 
 if TYPE_CHECKING:

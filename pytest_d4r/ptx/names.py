@@ -7,7 +7,7 @@ from functools import lru_cache
 from pytest_d4r.errors import InputError
 from pytest_d4r.model import Module
 from pytest_d4r.ptx.parser import entry_names
-from pytest_d4r.support.cxx_names import cxx_name
+from pytest_d4r.support.cxx import cxx_name
 from pytest_d4r.support.text import listing, suggest
 
 # The demangler writes `256u` and `(unsigned char)3` where a person writes the bare number.

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from pytest_d4r.judge.result import CodeResult, Result
-from pytest_d4r.support.demangle import demangle
+from pytest_d4r.support.cxx import demangle
 from pytest_d4r.support.text import counted
 
 LABELS = {

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from pytest_d4r.support.demangle import demangle
+from pytest_d4r.support.cxx import demangle
 from pytest_d4r.support.text import counted, printable
 
 _CODE_OBJECT_KERNEL = (

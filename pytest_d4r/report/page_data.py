@@ -8,7 +8,7 @@ from typing import Any
 from pytest_d4r.judge.result import CodeResult, Result
 from pytest_d4r.report import code, extras, text
 from pytest_d4r.report.documents import Report
-from pytest_d4r.support.demangle import demangle
+from pytest_d4r.support.cxx import demangle
 
 _MODULE_COLUMNS = ("verdict", "module", "on", "kernels", "changed")
 

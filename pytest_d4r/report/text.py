@@ -9,8 +9,7 @@ from pytest_d4r.judge.differences import MovementResult, OutputResult
 from pytest_d4r.judge.result import Result
 from pytest_d4r.judge.words import FAILING_STATES, Direction, State
 from pytest_d4r.report import code, extras
-from pytest_d4r.support.cxx_names import cxx_name
-from pytest_d4r.support.demangle import demangle
+from pytest_d4r.support.cxx import cxx_name, demangle
 from pytest_d4r.support.files import safe_name
 from pytest_d4r.support.text import agreeing, counted, printable
 

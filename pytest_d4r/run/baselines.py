@@ -13,8 +13,7 @@ from pytest_d4r.run.cases import Case
 from pytest_d4r.run.device import Side
 from pytest_d4r.run.edits import with_module
 from pytest_d4r.sources.capture.recording import with_expected
-from pytest_d4r.support.cxx_names import cxx_name, parameter_types
-from pytest_d4r.support.demangle import demangle
+from pytest_d4r.support.cxx import cxx_name, demangle, parameter_types
 
 ONLY_JUDGE = "only the baseline could say what is right"
 _NUMBER_WORDS = re.compile(r"\b(?:float|double|int|short|long|__half|__nv_bfloat16)(?=\d*\b)")

@@ -15,23 +15,27 @@ from pytest_d4r.ptx.binaries.modules import ModuleIndex, find_module
 from pytest_d4r.run.device import Side
 from pytest_d4r.run.edits import ANY_DEVICE, Edit, ModuleFor, with_module
 from pytest_d4r.run.options import Options
-from pytest_d4r.sources.capture.annotate import annotate
 from pytest_d4r.sources.capture.contents import capture_digest
-from pytest_d4r.sources.capture.dumps import image_shape
+from pytest_d4r.sources.capture.d4r_layout import image_shape
 from pytest_d4r.sources.capture.facts import (
     BUILT_IN,
     FACTS_NAME,
     Facts,
     Ignore,
     LaunchFacts,
+    annotate,
     facts_for,
     parse_facts,
 )
 from pytest_d4r.sources.capture.folder import Capture, Entry
-from pytest_d4r.sources.capture.own_reader import OwnReader
-from pytest_d4r.sources.capture.reader import RGBA32F, LaunchReader, Supplies
+from pytest_d4r.sources.capture.reader import (
+    RGBA32F,
+    LaunchReader,
+    OwnReader,
+    Supplies,
+    check_surface_reads,
+)
 from pytest_d4r.sources.capture.store import FolderStore
-from pytest_d4r.sources.capture.surfaces import check_surface_reads
 from pytest_d4r.support import limits
 from pytest_d4r.support.files import safe_name, user_path
 from pytest_d4r.support.sources import is_source

@@ -14,7 +14,7 @@ from pytest_d4r.ptx.binaries.modules import read_ptx
 from pytest_d4r.ptx.names import find_kernel, instances_among, kernels_named
 from pytest_d4r.ptx.parser import entry_names
 from pytest_d4r.run.options import Options
-from pytest_d4r.support.cxx_names import cxx_name
+from pytest_d4r.support.cxx import cxx_name
 from pytest_d4r.support.sources import CXX_SUFFIXES
 from pytest_d4r.support.text import read_text
 

@@ -27,9 +27,8 @@ from pytest_d4r.sources.recipe.chain import (
 )
 from pytest_d4r.sources.recipe.contents import recipe_digest, source_digest
 from pytest_d4r.sources.recipe.recipe import RecipeStep, Variant, find_recipes, read_recipe
-from pytest_d4r.sources.recipe.variables import module_variables
-from pytest_d4r.sources.recipe.writes import writable
-from pytest_d4r.support.cxx_names import cxx_name
+from pytest_d4r.sources.recipe.variables import module_variables, writable
+from pytest_d4r.support.cxx import cxx_name
 from pytest_d4r.support.digests import digest
 from pytest_d4r.support.files import safe_name
 from pytest_d4r.support.processes import command_line

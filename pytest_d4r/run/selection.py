@@ -19,7 +19,7 @@ from pytest_d4r.sources.capture.store import PackStore
 from pytest_d4r.sources.capture.strays import find_strays
 from pytest_d4r.sources.capture.zluda_tests import tests_folder
 from pytest_d4r.sources.capture.zluda_trace import OnlyModules
-from pytest_d4r.support.cxx_names import cxx_name
+from pytest_d4r.support.cxx import cxx_name
 from pytest_d4r.support.files import safe_name
 from pytest_d4r.support.text import agreeing, counted, listing
 

@@ -83,7 +83,7 @@ def refuse_compiler_options(
 
 def used_supplies(inputs: "Inputs", launch: "Launch") -> Iterator[str]:
     """The keys of those that show in the launch. Its case knows of the others."""
-    from pytest_d4r.sources.capture.surfaces import has_stand_ins
+    from pytest_d4r.sources.capture.reader import has_stand_ins
 
     settings = inputs.settings
     if settings.zero_stand_ins and has_stand_ins(launch):

@@ -26,7 +26,7 @@ from pytest_d4r.model.consistency import inconsistencies
 from pytest_d4r.run.cases import Inputs
 from pytest_d4r.run.options import Options
 from pytest_d4r.sources.capture.folder import Capture, find_captures
-from pytest_d4r.sources.capture.launches import LaunchWriter, read_launch
+from pytest_d4r.sources.capture.own_layout import LaunchWriter, read_launch
 from tests.helpers import d4r
 
 ROOT = Path("capture")

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 from pytest_d4r.cli import inspect, main
-from pytest_d4r.sources.capture import log
+from pytest_d4r.sources.capture import d4r_layout
 from pytest_d4r.sources.capture.folder import Capture
-from pytest_d4r.sources.capture.launches import LaunchWriter
+from pytest_d4r.sources.capture.own_layout import LaunchWriter
 from tests import samples
 from tests.helpers import ROOT, contents, d4r, edit, run_pytest
 
@@ -145,7 +145,7 @@ def test_a_large_logs_index_goes_to_the_named_cache_and_follows_edits(source, mo
     def address():
         return Capture(source).texture_handles(Path("named"))[7][5]["addr"]
 
-    monkeypatch.setattr(log, "_WORTH_CACHING", 0)
+    monkeypatch.setattr(d4r_layout, "_WORTH_CACHING", 0)
     assert [address(), address()] == ["0,1", "0,1"]
     edit(source / "run" / "run.log", "addr=0,1", "addr=2,1 ")
     assert address() == "2,1"

@@ -12,8 +12,7 @@ from pytest_d4r.model import Module
 from pytest_d4r.ptx.handles import image_reads
 from pytest_d4r.sources.capture.facts import LaunchFacts
 from pytest_d4r.sources.capture.folder import Capture
-from pytest_d4r.sources.capture.reader import LaunchReader, Supplies
-from pytest_d4r.sources.capture.surfaces import check_surface_reads
+from pytest_d4r.sources.capture.reader import LaunchReader, Supplies, check_surface_reads
 from tests import samples
 from tests.helpers import edit, run_pytest
 

@@ -9,7 +9,7 @@ from pytest_d4r.errors import UsageError
 from pytest_d4r.run.options import Options
 from pytest_d4r.run.plan import Plan
 from pytest_d4r.run.units import find_units
-from pytest_d4r.sources.capture.rust_arrays import read_array
+from pytest_d4r.sources.capture.zluda_tests import read_array
 from tests import samples
 from tests.helpers import contents, run_pytest
 

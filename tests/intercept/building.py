@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from pytest_d4r.sources.capture.folder import Capture
-from pytest_d4r.sources.capture.launches import read_launch
+from pytest_d4r.sources.capture.own_layout import read_launch
 from tests import doubles
 from tests.helpers import tool
 

@@ -2,7 +2,7 @@ import pytest
 
 from pytest_d4r.intercept.kernel_facts import parameter_pointees, short_name
 from pytest_d4r.intercept.recorder import Wanted
-from pytest_d4r.support.demangle import demangle
+from pytest_d4r.support.cxx import demangle
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 import pytest
 
 from pytest_d4r.ptx.names import matching
-from pytest_d4r.support.cxx_names import cxx_name
+from pytest_d4r.support.cxx import cxx_name
 
 # As g++ mangles them.
 ADD_1 = "_Z3addILi1EEvPi"

@@ -180,6 +180,19 @@ def test_each_recipe_imports_its_own_neighbours_and_a_plain_import_is_told_how(r
         launches(Path("two/step.toml").absolute())
 
 
+def test_a_recipes_python_file_knows_its_place_and_its_loader_as_an_imported_one_does(recipe):
+    Path("beside.txt").write_text("7")
+    Path("check.py").write_text(
+        "from pathlib import Path\n"
+        "assert __spec__.loader is __loader__\n"
+        "def step(data):\n"
+        "    return {'data': data + int(Path(__file__).with_name('beside.txt').read_text())}"
+    )
+    (launch, *_) = launches(recipe.absolute())
+    assert launch.allocations[0].expected.array[0] == 7
+    assert not Path("__pycache__").exists()
+
+
 def test_recipes_behind_a_link_are_found_once(recipe):
     Path("all").mkdir()
     Path("all/linked").symlink_to("..")

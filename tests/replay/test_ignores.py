@@ -6,8 +6,7 @@ import pytest
 from pytest_d4r.judge.outputs import compare
 from pytest_d4r.judge.parts import Produced
 from pytest_d4r.model import Allocation, Blob, Launch, Module, Outputs, Pointer
-from pytest_d4r.sources.capture.annotate import annotate
-from pytest_d4r.sources.capture.facts import facts_for, parse_facts
+from pytest_d4r.sources.capture.facts import annotate, facts_for, parse_facts
 from pytest_d4r.support.tables import Table
 
 # One arena of 100 bytes, and where the pointer at each offset of the arguments leads.

@@ -15,7 +15,7 @@ from pytest_d4r.sources.call import arrays, images
 from pytest_d4r.sources.call.arrays import View
 from pytest_d4r.sources.call.signature import Slot
 from pytest_d4r.sources.call.values import Field, Struct, Surface, Texture, Value
-from pytest_d4r.support.cxx_names import cxx_name
+from pytest_d4r.support.cxx import cxx_name
 from pytest_d4r.support.text import counted
 
 Dimensions = tuple[int, int, int]

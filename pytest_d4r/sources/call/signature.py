@@ -12,8 +12,7 @@ from pytest_d4r.model import ELEMENTS, Array, Element
 from pytest_d4r.ptx.syntax import Function, Variable
 from pytest_d4r.sources.call.arrays import element_of
 from pytest_d4r.sources.call.values import Field, Struct, Surface, Texture, Value
-from pytest_d4r.support.cxx_names import parameter_types
-from pytest_d4r.support.cxx_types import CxxType, cxx_type
+from pytest_d4r.support.cxx import CxxType, cxx_type, parameter_types
 from pytest_d4r.support.text import counted
 
 _ADDRESS = ELEMENTS["u64"]

@@ -14,7 +14,7 @@ from pytest_d4r.errors import BuildError, InputError
 from pytest_d4r.ptx.names import find_kernel
 from pytest_d4r.ptx.syntax import Variable
 from pytest_d4r.sources.call.signature import Slot
-from pytest_d4r.support.cxx_names import cxx_name
+from pytest_d4r.support.cxx import cxx_name
 from pytest_d4r.support.sources import CXX_SUFFIXES
 
 _PROBE = "d4r_type_of"

@@ -15,9 +15,13 @@ from pytest_d4r.ptx.syntax import Variable
 from pytest_d4r.run.baselines import same_variable
 from pytest_d4r.sources.call.signature import Slot
 from pytest_d4r.sources.call.variable_types import VariableTypes
-from pytest_d4r.sources.recipe.variables import holds_addresses, initial_bytes, module_variables
-from pytest_d4r.sources.recipe.writes import writable
-from pytest_d4r.support.cxx_names import cxx_name
+from pytest_d4r.sources.recipe.variables import (
+    holds_addresses,
+    initial_bytes,
+    module_variables,
+    writable,
+)
+from pytest_d4r.support.cxx import cxx_name
 
 
 class Watch:

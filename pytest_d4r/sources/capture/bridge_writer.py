@@ -14,9 +14,9 @@ from pytest_d4r.model import (
     Tolerance,
 )
 from pytest_d4r.model.needs import needs
-from pytest_d4r.sources.capture.dumps import NAME_LENGTH
+from pytest_d4r.sources.capture.d4r_layout import NAME_LENGTH
 from pytest_d4r.sources.capture.folder import word
-from pytest_d4r.sources.capture.launches import Put
+from pytest_d4r.sources.capture.own_layout import Put
 from pytest_d4r.support.files import safe_name
 
 

@@ -15,17 +15,23 @@ from pytest_d4r.errors import InputError, UsageError
 from pytest_d4r.model import Blob
 from pytest_d4r.model.provenance import recording_device
 from pytest_d4r.ptx.binaries.modules import Binary, ModuleIndex, is_module_file, parse_binary
-from pytest_d4r.sources.capture.dumps import NAME_LENGTH, Dump, index_dumps
+from pytest_d4r.sources.capture.d4r_layout import (
+    NAME_LENGTH,
+    Dump,
+    Handles,
+    Manifest,
+    index_dumps,
+    parse_manifest,
+    read_handles,
+)
 from pytest_d4r.sources.capture.facts import FACTS_NAME, Facts, parse_facts
-from pytest_d4r.sources.capture.launch_json import (
+from pytest_d4r.sources.capture.own_layout import (
+    LAUNCHES,
     MANIFEST,
     allocation_sizes,
     before_name,
     manifest_of,
 )
-from pytest_d4r.sources.capture.launches import LAUNCHES
-from pytest_d4r.sources.capture.log import Handles, read_handles
-from pytest_d4r.sources.capture.manifest import Manifest, parse_manifest
 from pytest_d4r.sources.capture.store import PACK_NAME, FolderStore, PackStore, Store, read_text
 from pytest_d4r.sources.capture.zluda_trace import OnlyModules, is_trace
 from pytest_d4r.support import limits

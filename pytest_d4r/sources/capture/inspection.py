@@ -8,9 +8,7 @@ from pytest_d4r.errors import InputError, UnprovenError
 from pytest_d4r.model import Allocation, Launch, Module, Surface, Texture
 from pytest_d4r.ptx.variables import unset_variables
 from pytest_d4r.sources.capture.folder import Capture, Entry, find_captures, is_recorded
-from pytest_d4r.sources.capture.own_reader import OwnReader
-from pytest_d4r.sources.capture.reader import LaunchReader
-from pytest_d4r.sources.capture.surfaces import check_surface_reads
+from pytest_d4r.sources.capture.reader import LaunchReader, OwnReader, check_surface_reads
 
 
 class LaunchSource(Protocol):

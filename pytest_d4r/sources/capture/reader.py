@@ -1,13 +1,18 @@
-"""Turns one captured launch into a `Launch`, and says what it lacks."""
+"""Turns one captured launch into a `Launch`, and says what it lacks.
+
+`LaunchReader` reads d4r's layouts and `OwnReader` ours. Damage is an `InputError`. What was never
+recorded is listed and never made up, unless the user supplies it. The bridge dumps a surface only
+after a launch, so `check_surface_reads` looks in the PTX for a read of one.
+"""
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
-from pytest_d4r.errors import InputError
+from pytest_d4r.errors import InputError, UnprovenError
 from pytest_d4r.model import (
     FORMATS,
     Allocation,
@@ -20,10 +25,11 @@ from pytest_d4r.model import (
     Texture,
 )
 from pytest_d4r.model.launch import ADDRESS_MODES, FILTERS
-from pytest_d4r.sources.capture.dumps import Dump, image_shape
+from pytest_d4r.ptx.handles import ImageRead, image_reads
+from pytest_d4r.sources.capture.d4r_layout import Dump, Fields, image_shape
 from pytest_d4r.sources.capture.facts import LaunchFacts
-from pytest_d4r.sources.capture.folder import Capture, Entry, word
-from pytest_d4r.sources.capture.log import Fields
+from pytest_d4r.sources.capture.folder import Capture, Entry, is_recorded, word
+from pytest_d4r.sources.capture.own_layout import manifest_of, parse_launch
 
 RGBA32F = FORMATS[32]
 LINEAR_SAMPLER = Sampler(filter=FILTERS["linear"])
@@ -35,6 +41,7 @@ _INPUTS_ALONE = (
     "D4R_CUDA_REPLAY_DUMP_DIR=DIR/replay, D4R_CUDA_LAUNCH_DUMP_DIR=DIR/dump and "
     "D4R_CUDA_LAUNCH_STATS=1, or keep a device's outputs with `d4r record`"
 )
+_THROUGH_TEXTURES = ("tex", "tld4")
 
 
 @dataclass(frozen=True)
@@ -309,3 +316,109 @@ def _are_equal_and_not_zeros(first: Blob, second: Blob) -> bool:
     if not np.array_equal(a[::_SAMPLE_STEP], b[::_SAMPLE_STEP]):
         return False  # without reading all of either
     return bool(a.any() and np.array_equal(a, b))
+
+
+class OwnReader:
+    """As `LaunchReader`, which reads d4r's layouts."""
+
+    def __init__(
+        self, capture: Capture, entry: Entry, facts: LaunchFacts, supplies: Supplies
+    ) -> None:
+        self._facts = facts
+        self._supplies = supplies
+        manifest = manifest_of(capture.store, entry.folder)
+        launch = parse_launch(manifest, capture.store, entry.folder)
+        if launch.sequence != entry.sequence:
+            raise manifest.error("sequence", "is not the number that its folder's name starts with")
+        self._notes = list(launch.notes)
+        textures = tuple(map(self._texture, launch.textures))
+        self.launch = replace(
+            launch, textures=textures, notes=tuple(self._notes), provenance=capture.facts.provenance
+        )
+        lacking = [f"allocation {each.index}" for each in launch.allocations if not each.expected]
+        lacking += [
+            f"surface {each.offset}"
+            for each in launch.surfaces
+            if not each.expected and not each.is_ignored
+        ]
+        self.missing_outputs = [
+            f"{name} has no expected output in {capture.store.place(entry.folder)}; "
+            "`d4r record` makes outputs."
+            for name in lacking
+        ]
+        self.missing_inputs: list[str] = []
+        if launch.unproven and lacking:
+            # It did not finish in the program. Its inputs are whole, so it can be recorded.
+            self.missing_outputs.insert(0, launch.unproven)
+        elif launch.unproven:
+            self.missing_inputs.append(launch.unproven)
+
+    def _texture(self, texture: Texture) -> Texture:
+        sampler = self._facts.sampler_of(texture.offsets)
+        for offset in texture.offsets:
+            if offset in self._supplies.textures:
+                self._notes.append(f"texture {offset} comes from --d4r-tex")
+                shape, data = self._supplies.textures[offset]
+                sampler = sampler or LINEAR_SAMPLER
+                return replace(texture, shape=shape, data=data, sampler=sampler, window=None)
+        return replace(texture, sampler=sampler or texture.sampler)
+
+
+def check_surface_reads(launch: Launch, *, zero_stand_ins: bool) -> Launch:
+    """For a captured launch that has its module. Raises `UnprovenError`, or may add notes."""
+    unknown = [surface for surface in launch.surfaces if surface.before is None]
+    # Our own recordings ran from zeros wherever they hold no earlier contents.
+    if not unknown or is_recorded(launch.provenance):
+        return launch
+    try:
+        reads = image_reads(launch.module, launch.kernel)
+    except InputError as error:  # a driver may take PTX that we cannot parse
+        return _noted(launch, [f"whether it reads a surface was not checked: {error}"])
+    gaps: dict[int, str] = {}
+    notes = []
+    for read in reads:
+        where = f"`{read.family}` at {launch.module.origin}:{read.line}"
+        for surface in unknown:
+            if read.offsets.intersection(surface.offsets):
+                gaps[surface.offset] = f"{where} reads the surface at offset {surface.offset}"
+            elif not read.is_traced and _needs_a_surface(read, launch):
+                gaps.setdefault(
+                    surface.offset,
+                    f"{where} has a handle that cannot be traced to an argument, so it may read "
+                    f"the surface at offset {surface.offset}",
+                )
+        if not read.is_traced and not _needs_a_surface(read, launch):
+            notes.append(f"{where} was taken to read a texture: its handle cannot be traced")
+    if gaps and not zero_stand_ins:
+        lacking = [surface for surface in unknown if surface.offset in gaps]
+        raise UnprovenError("\n".join(_gap(gaps[each.offset], each) for each in lacking))
+    stand_ins = [
+        f"surface {offset} is read, and starts as a {STAND_IN} of zeros" for offset in gaps
+    ]
+    surfaces = tuple(
+        replace(each, before=Blob.of(bytes(each.shape.size))) if each.offset in gaps else each
+        for each in launch.surfaces
+    )
+    return _noted(replace(launch, surfaces=surfaces), [*stand_ins, *notes[:1]])
+
+
+def has_stand_ins(launch: Launch) -> bool:
+    """Each one leaves a note."""
+    return any(STAND_IN in note for note in launch.notes)
+
+
+def _needs_a_surface(read: ImageRead, launch: Launch) -> bool:
+    return read.family not in _THROUGH_TEXTURES or not launch.textures
+
+
+def _gap(cause: str, surface: Surface) -> str:
+    return (
+        f"{cause}, and the capture holds only what that surface held afterwards. Put its earlier "
+        f"contents ({surface.shape}, rows packed tight) beside the launch's args.bin as "
+        f"surface-{surface.offset}.bin, or allow zeros (right on a first frame, or if the kernel "
+        "reads only what it wrote) with --d4r-zero-stand-ins."
+    )
+
+
+def _noted(launch: Launch, notes: list[str]) -> Launch:
+    return replace(launch, notes=(*launch.notes, *notes)) if notes else launch

@@ -16,7 +16,7 @@ from pytest_d4r.model import Blob, Launch, Module, Outputs
 from pytest_d4r.sources.capture.bridge_writer import BridgeWriter, fits_bridge
 from pytest_d4r.sources.capture.facts import FACTS_NAME
 from pytest_d4r.sources.capture.folder import RECORDER, Capture, Entry, find_captures, is_recorded
-from pytest_d4r.sources.capture.launches import LAUNCHES, LaunchWriter, Put, read_launch
+from pytest_d4r.sources.capture.own_layout import LAUNCHES, LaunchWriter, Put, read_launch
 from pytest_d4r.sources.capture.store import PACK_NAME, PackStore
 from pytest_d4r.sources.pack.reader import ZipArchive
 from pytest_d4r.sources.pack.writer import PackWriter

@@ -5,10 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from pytest_d4r.sources.capture.dumps import index_dumps
+from pytest_d4r.sources.capture.d4r_layout import index_dumps
 from pytest_d4r.sources.capture.folder import LAUNCH_FOLDER, SEARCH_DEPTH
-from pytest_d4r.sources.capture.launch_json import MANIFEST
-from pytest_d4r.sources.capture.launches import LAUNCHES
+from pytest_d4r.sources.capture.own_layout import LAUNCHES, MANIFEST
 from pytest_d4r.sources.capture.store import PACK_NAME
 
 _PACK_SUFFIX = Path(PACK_NAME).suffix

@@ -1,4 +1,7 @@
-"""A launch's arguments, laid out by the kernel's PTX signature."""
+"""A launch's `args`, laid out by the kernel's PTX signature, and its `bind` table.
+
+Arguments are parsed when the recipe is read. Only `lay_out` needs the compiled module.
+"""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,16 +10,18 @@ from typing import Any
 
 import numpy as np
 
-from pytest_d4r.model import ELEMENTS, Element, Sampler
+from pytest_d4r.model import ELEMENTS, Element, Module, Sampler
+from pytest_d4r.ptx.parser import parse
 from pytest_d4r.ptx.syntax import Function, Variable, align_up
 from pytest_d4r.sources.capture.facts import SAMPLER_KEYS, parse_sampler
 from pytest_d4r.sources.recipe.resources import Resource, find_resource, parse_target
 from pytest_d4r.support.arithmetic import evaluate
 from pytest_d4r.support.tables import Table
-from pytest_d4r.support.text import counted
+from pytest_d4r.support.text import counted, suggest
 
 _KINDS = ("texture", "surface", "struct", *ELEMENTS)
 _HANDLE_BYTES = 8  # of a pointer, a texture or a surface
+_DECLARED_AS = {"texture": "texref", "surface": "surfref"}
 
 
 @dataclass(frozen=True)
@@ -170,3 +175,32 @@ def _spelled(parameter: Variable) -> str:
     return (
         parameter.type if parameter.count == 1 else f"a struct of {counted(parameter.size, 'byte')}"
     )
+
+
+def parse_bindings(
+    table: Table, resources: Mapping[str, Resource], arguments: Sequence[Argument]
+) -> tuple[Argument, ...]:
+    """The `key` of each is the reference's name."""
+    bindings = parse_arguments(table, resources)
+    passed = [leaf for argument in arguments for _, leaf in argument.leaves()]
+    surfaces = {each.value for each in passed if each.kind == "surface"}
+    for binding in bindings:
+        if binding.kind not in _DECLARED_AS:
+            raise table.error(binding.key, 'takes { texture = "NAME" } or { surface = "NAME" }')
+        if binding.kind != "surface":
+            continue
+        # A launch would hold two copies of the image, and writes to one would miss the other.
+        if binding.value in surfaces:
+            problem = f"the launch already has {binding.value} as a surface. Give it only once."
+            raise table.error(binding.key, problem)
+        surfaces.add(binding.value)
+    return bindings
+
+
+def check_declared(binding: Argument, module: Module) -> None:
+    wanted = _DECLARED_AS[binding.kind]
+    variables = parse(module).scope.variables
+    declared = [name for name, variable in variables.items() if variable.type == wanted]
+    if binding.key not in declared:
+        hint = suggest(binding.key, declared)
+        raise binding.where.error(binding.key, f"{module.origin} has no such .{wanted}. {hint}")

@@ -1,18 +1,31 @@
-"""The Python functions that a recipe names, as "file.py:function"."""
+"""The Python functions that a recipe names, as "file.py:function".
+
+Their files always run from the text as it is now. Python's own bytecode cache goes by a file's size
+and its date in whole seconds, so it misses a quick edit. It would also write into the folder.
+"""
 
 import inspect
+import itertools
+import sys
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from importlib.util import module_from_spec
 from pathlib import Path
+from types import CodeType, ModuleType
 from typing import Any
 
 from pytest_d4r.errors import InputError
-from pytest_d4r.sources.recipe.modules import load_module
 from pytest_d4r.support.files import user_path
 from pytest_d4r.support.tables import Table
-from pytest_d4r.support.text import suggest
+from pytest_d4r.support.text import read_text, suggest
+
+_PREFIX = "d4r_recipe_"
+_numbers = itertools.count(1)
+_loaded: dict[str, dict[Path, ModuleType]] = defaultdict(dict)  # by recipe
 
 
 @dataclass(frozen=True)
@@ -102,3 +115,47 @@ def existing_file(table: Table, key: str, name: str) -> Path:
         return path
     neighbours = [each.name for each in folder.iterdir() if each.is_file()]
     raise table.error(key, f"there is no file {name!r}. {suggest(name, neighbours)}")
+
+
+def load_module(path: Path, recipe: str) -> ModuleType:
+    """As a package over its folder, so that it can import its neighbours relatively."""
+    if path not in _loaded[recipe]:
+        if _NeighbourFinder not in sys.meta_path:
+            sys.meta_path.insert(0, _NeighbourFinder)
+        name = f"{_PREFIX}{next(_numbers)}"
+        loader = _TextLoader(name, str(path))
+        spec = ModuleSpec(name, loader, origin=str(path))
+        spec.has_location = True  # which gives the module its `__file__`
+        spec.submodule_search_locations = [str(path.parent)]
+        module = module_from_spec(spec)
+        sys.modules[name] = module
+        loader.exec_module(module)
+        _loaded[recipe][path] = module
+    return _loaded[recipe][path]
+
+
+def forget_modules(recipe: str) -> None:
+    """One process can read a recipe twice, with an edit to anything that it imports between."""
+    _loaded.pop(recipe, None)
+
+
+class _TextLoader(SourceFileLoader):
+    def get_code(self, fullname: str) -> CodeType:
+        return compile(read_text(Path(self.path)), self.path, "exec", dont_inherit=True)
+
+
+class _NeighbourFinder:
+    """It answers only for the packages that `load_module` makes."""
+
+    @staticmethod
+    def find_spec(
+        fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if not (path and fullname.startswith(_PREFIX)):
+            return None
+        for folder in path:
+            sys.path_importer_cache.pop(folder, None)  # it remembers the folder's listing
+        spec = PathFinder.find_spec(fullname, path)
+        if spec and isinstance(spec.loader, SourceFileLoader):
+            spec.loader = _TextLoader(fullname, spec.loader.path)
+        return spec

@@ -1,6 +1,13 @@
-"""Reading a recipe into variants, each a module and a chain of steps."""
+"""Reading a recipe into variants, each a module and a chain of steps.
 
+Each combination of `[matrix]`, and each table that `generate` yields, is a variant. For each frame,
+the values take the place of `$name` and `${arithmetic}`, and only then are the keys' types checked.
+"""
+
+import itertools
+import math
 import os
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,25 +18,26 @@ from pytest_d4r.build.compilers import Source
 from pytest_d4r.errors import InputError, UsageError
 from pytest_d4r.model import Module, Tolerance
 from pytest_d4r.ptx.names import instances_among
+from pytest_d4r.sources.capture.d4r_layout import check_shape
 from pytest_d4r.sources.capture.facts import FACTS_NAME, parse_tolerance
 from pytest_d4r.sources.capture.folder import Capture, absent_path, folder_listing
-from pytest_d4r.sources.capture.manifest import check_shape
-from pytest_d4r.sources.recipe.arguments import Argument, parse_arguments
-from pytest_d4r.sources.recipe.bindings import parse_bindings
-from pytest_d4r.sources.recipe.functions import UserFunction, existing_file
-from pytest_d4r.sources.recipe.matrix import combinations, substitute
-from pytest_d4r.sources.recipe.modules import forget_modules
+from pytest_d4r.sources.recipe.arguments import Argument, parse_arguments, parse_bindings
+from pytest_d4r.sources.recipe.functions import UserFunction, existing_file, forget_modules
 from pytest_d4r.sources.recipe.resources import Resource, parse_resources
 from pytest_d4r.support import limits
+from pytest_d4r.support.arithmetic import evaluate
 from pytest_d4r.support.files import reason, user_path
 from pytest_d4r.support.sources import CXX_SUFFIXES
 from pytest_d4r.support.tables import Table
+from pytest_d4r.support.text import suggest
 
 VERSION = 1
 _BUILD_KEYS = ("source", "defines", "includes", "flags", "standard", "arch", "passes", "cubin")
 _KEYS = (*_BUILD_KEYS, "buffers", "images", "variables", "launch", "frames", "expect", "split")
 _LAUNCH_KEYS = ("kernel", "grid", "block", "shared", "args", "reference", "tolerance", "check")
 _NOT_RECIPES = (FACTS_NAME, "pyproject.toml")
+_REFERENCE = re.compile(r"\$([A-Za-z_]\w*)|\$\{([^{}]*)\}")
+_WORD = re.compile(r"\b[A-Za-z_]\w*\b(?!\()")  # but not a function's name
 
 
 @dataclass(frozen=True, eq=False)
@@ -271,3 +279,48 @@ def _sides(table: Table, key: str) -> tuple[int, int, int]:
         raise table.error(key, "takes a number, or a list of up to three")
     x, y, z = (items.integer(f"[{axis}]", 1, least=1) for axis in range(3))
     return x, y, z
+
+
+def combinations(matrix: Table) -> Iterator[dict[str, Any]]:
+    axes = {name: list(matrix.array(name).data.values()) for name in matrix}
+    for name, values in axes.items():
+        if not values or not all(isinstance(value, int | float | str) for value in values):
+            raise matrix.error(name, "must be a list of numbers or strings, with at least one")
+    count = math.prod(map(len, axes.values()))
+    limits.check(count, limits.MATRIX_ITEMS, f"{matrix.source}: the size of the matrix")
+    return (dict(zip(axes, chosen, strict=True)) for chosen in itertools.product(*axes.values()))
+
+
+def substitute(table: Table, values: Mapping[str, Any], depth: int = 0) -> Table:
+    limits.check(depth, limits.NESTING, f"{table.source}: the depth of {table.place[:40]}")
+    data = {key: _substituted(table, key, values, depth) for key in table}
+    return Table(data, table.source, table.place)
+
+
+def _substituted(table: Table, key: str, values: Mapping[str, Any], depth: int) -> Any:
+    def lookup(name: str) -> Any:
+        if name not in values:
+            raise table.error(key, f"${name} is not in [matrix]. {suggest(name, values)}")
+        return values[name]
+
+    def resolve(match: re.Match[str]) -> Any:
+        name, expression = match.groups()
+        if name:
+            return lookup(name)
+        if expression.isidentifier():
+            return lookup(expression)
+        number = evaluate(_WORD.sub(lambda word: f"({lookup(word[0])})", expression))
+        if number is None:
+            raise table.error(key, f"{match[0]} is not arithmetic")
+        return number
+
+    value = table.data[key]
+    if isinstance(value, dict):
+        return substitute(table.table(key), values, depth + 1).data
+    if isinstance(value, list):
+        return list(substitute(table.array(key), values, depth + 1).data.values())
+    if not isinstance(value, str):
+        return value
+    if whole := _REFERENCE.fullmatch(value):
+        return resolve(whole)  # so that a number stays a number
+    return _REFERENCE.sub(lambda match: str(resolve(match)), value)

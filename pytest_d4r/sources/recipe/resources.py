@@ -13,7 +13,7 @@ import numpy as np
 from pytest_d4r.model import ELEMENTS, FORMATS, Array, Element, ImageShape, Region
 from pytest_d4r.model.relocation import WORD
 from pytest_d4r.model.texels import CUBE_FACES
-from pytest_d4r.sources.capture.dumps import image_shape
+from pytest_d4r.sources.capture.d4r_layout import image_shape
 from pytest_d4r.sources.recipe.functions import UserFunction, existing_file
 from pytest_d4r.support import limits
 from pytest_d4r.support.digests import digest

@@ -1,6 +1,12 @@
-"""A module's variables, as a recipe meets them."""
+"""A module's variables: those that a recipe declares, and those that a kernel may write.
+
+In doubt, it may. A variable is safe only if its address goes nowhere but into loads. One that is
+passed to a function, stored, or held by another variable can be written from anywhere.
+"""
 
 import re
+from collections import defaultdict
+from functools import lru_cache
 
 import numpy as np
 
@@ -8,13 +14,23 @@ from pytest_d4r.model import Array, Module
 from pytest_d4r.ptx.names import matching
 from pytest_d4r.ptx.parser import parse
 from pytest_d4r.ptx.rewrite import reachable
-from pytest_d4r.ptx.syntax import Name, Variable
+from pytest_d4r.ptx.syntax import (
+    Address,
+    Instruction,
+    Name,
+    Operand,
+    Variable,
+    family,
+    split_operands,
+)
 from pytest_d4r.sources.recipe.resources import Resource
-from pytest_d4r.support.cxx_names import cxx_name
+from pytest_d4r.support.cxx import cxx_name
 from pytest_d4r.support.text import counted, suggest
 
-_COMPILERS_OWN = ("__", "$")  # tables and strings, which no kernel writes
 _WORD = re.compile(r"[\w$%]+")
+_LOADS = ("ld", "ldu", "prefetch", "prefetchu")
+# Strings, constant tables and tables of virtual functions. A driver need not give their addresses.
+_COMPILERS_OWN = re.compile(r"\$|__(unnamed_|const[_$]|cudart_|func__|PRETTY_|T\d)|_ZT[VIS]")
 
 
 def module_variables(module: Module) -> dict[str, Variable]:
@@ -52,7 +68,7 @@ def writable_variables(module: Module, kernel: str) -> list[Variable]:
     candidates = [
         each
         for each in module_variables(module).values()
-        if each.space == "global" and not each.name.startswith(_COMPILERS_OWN)
+        if each.space == "global" and not _COMPILERS_OWN.match(each.name)
     ]
     if not candidates:
         return []
@@ -78,3 +94,53 @@ def initial_bytes(module: Module, variable: Variable) -> Array:
         given = layout.contents[variable]
         data[: given.size] = given
     return data
+
+
+@lru_cache(maxsize=64)
+def writable(module: Module, kernel: str) -> tuple[Variable, ...]:
+    declared = module_variables(module)
+    if not any(each.space == "global" for each in declared.values()):
+        return ()
+    parsed = parse(module)
+    named: set[str] = set()
+    exposed: set[str] = set()
+    for function in reachable(parsed, kernel):
+        instructions = parsed.body(function).instructions
+        for instruction in instructions:
+            named |= declared.keys() & _texts(split_operands(instruction)[1])
+        exposed |= _used_beyond_loads(instructions)
+    pending = list(named)
+    while pending:
+        held = declared.keys() & _texts(list(declared[pending.pop()].initializer))
+        exposed |= held
+        pending += held - named
+        named |= held
+    return tuple(
+        variable
+        for name, variable in declared.items()
+        if name in exposed and variable.space == "global" and not _COMPILERS_OWN.match(name)
+    )
+
+
+def _used_beyond_loads(instructions: list[Instruction]) -> set[str]:
+    """The names that reach a store, an atomic or a call, also by way of registers."""
+    made_from: dict[str, set[str]] = defaultdict(set)
+    used: set[str] = set()
+    for instruction in instructions:
+        if family(instruction) in _LOADS:
+            continue
+        results, sources = map(_texts, split_operands(instruction))
+        if not results or any(isinstance(each, Address) for each in instruction.operands):
+            used |= sources
+        for result in results:
+            made_from[result] |= sources
+    pending = list(used)
+    while pending:
+        fresh = made_from[pending.pop()] - used
+        used |= fresh
+        pending += fresh
+    return used
+
+
+def _texts(operands: list[Operand]) -> set[str]:
+    return {each.text for each in operands if isinstance(each, Name)}

@@ -23,7 +23,7 @@ from pytest_d4r.model import (
     Texture,
 )
 from pytest_d4r.run.cases import Inputs
-from pytest_d4r.sources.capture.dumps import NAME_LENGTH, Dump, image_shape, index_dumps
+from pytest_d4r.sources.capture.d4r_layout import NAME_LENGTH, Dump, image_shape, index_dumps
 from pytest_d4r.sources.capture.facts import Facts
 from pytest_d4r.sources.capture.folder import (
     Capture,
