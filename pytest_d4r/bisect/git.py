@@ -9,7 +9,6 @@ applied each time that the commit is checked out.
 import os
 import re
 import shutil
-import subprocess
 import tempfile
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -21,9 +20,9 @@ from pytest_d4r.build.tools import tail
 from pytest_d4r.errors import BuildError, UsageError
 from pytest_d4r.support import progress
 from pytest_d4r.support.digests import digest, file_digest
-from pytest_d4r.support.files import lies_in, reason, staged_folder
-from pytest_d4r.support.owned import CACHE_MARKER, mark_cache
-from pytest_d4r.support.processes import kill_tree
+from pytest_d4r.support.files import lies_in, staged_folder
+from pytest_d4r.support.outputs import CACHE_MARKER, mark_cache
+from pytest_d4r.support.processes import Streams, run_tool
 from pytest_d4r.support.programs import ProgramKind, program_kind
 from pytest_d4r.zluda.cache import Watched
 from pytest_d4r.zluda.discovery import library_in, linked_llvm
@@ -43,16 +42,11 @@ def own_environment() -> dict[str, str]:
 
 def git(folder: Path, *words: str) -> str:
     command = ["git", "-C", str(folder), "-c", f"core.hooksPath={os.devnull}", *words]
-    try:
-        done = subprocess.run(
-            command, capture_output=True, env=own_environment() | _ENVIRONMENT, check=False
-        )
-    except OSError as error:
-        raise UsageError(f"cannot run git: {reason(error)}") from None
-    if done.returncode:
-        said = (done.stderr + done.stdout).decode(errors="replace").strip()
+    ran = run_tool(command, environment=own_environment() | _ENVIRONMENT, streams=Streams.APART)
+    if ran.status:
+        said = (ran.errors + ran.output).strip()
         raise UsageError(f"`git {' '.join(words)}` failed in {folder}: {said}")
-    return done.stdout.decode(errors="replace").strip()
+    return ran.output.strip()
 
 
 def resolve(repository: Path, revision: str) -> str:
@@ -183,8 +177,8 @@ def worktree(repository: Path, commit: str) -> Iterator[Path]:
     """The user's own checkout, branches and bisection stay as they are."""
     with tempfile.TemporaryDirectory(prefix="d4r-bisect-") as scratch:
         folder = Path(scratch, "tree")
-        git(repository, "worktree", "add", "--detach", str(folder), commit)
         try:
+            git(repository, "worktree", "add", "--detach", str(folder), commit)
             yield folder
         finally:
             with suppress(UsageError):
@@ -278,25 +272,9 @@ def _kept_files(folder: Path) -> list[Path]:
 
 def _run_in_shell(command: str, folder: Path) -> None:
     """As one string. From a list Python would escape inner quotes, which cmd does not undo."""
-    try:
-        process = subprocess.Popen(
-            command,
-            shell=True,
-            cwd=folder,
-            env=own_environment(),
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-        )
-    except OSError as error:
-        raise BuildError(f"cannot start the build: {reason(error)}") from None
-    with process:
-        try:
-            log = process.communicate()[0].decode(errors="replace")
-        finally:
-            kill_tree(process)
-    if process.returncode:
+    ran = run_tool(command, folder=folder, environment=own_environment())
+    if ran.status:
         raise BuildError(
-            f"the build failed with exit status {process.returncode}:\n{tail(log)}\n"
+            f"the build failed with exit status {ran.status}:\n{tail(ran.output)}\n"
             f"command: {command}"
         )

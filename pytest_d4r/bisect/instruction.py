@@ -24,7 +24,7 @@ from pytest_d4r.run.options import Options
 from pytest_d4r.run.rerun import rerun_command
 from pytest_d4r.run.session import Session
 from pytest_d4r.support import progress
-from pytest_d4r.support.files import refuse_inside
+from pytest_d4r.support.outputs import refuse_inside
 from pytest_d4r.support.processes import command_line
 from pytest_d4r.support.sources import is_source
 from pytest_d4r.support.text import counted

@@ -15,7 +15,7 @@ from pytest_d4r.ptx.parser import ParsedModule
 from pytest_d4r.ptx.probes import Probe, Register
 from pytest_d4r.ptx.rewrite import guard_of
 from pytest_d4r.ptx.syntax import Name, register_type, spell, split_operands
-from pytest_d4r.support.owned import OwnedFolder
+from pytest_d4r.support.outputs import OwnedFolder
 
 _MARK = "Written by `d4r bisect instruction`."
 _REFERENCE = """# {mark}

@@ -16,7 +16,7 @@ from pytest_d4r.run.rerun import rerun_command
 from pytest_d4r.run.selection import select
 from pytest_d4r.run.session import Session
 from pytest_d4r.support.files import cache_root, staged_folder, write_atomic
-from pytest_d4r.support.owned import mark_cache
+from pytest_d4r.support.outputs import mark_cache
 
 
 def cases_with(plan: Plan, candidate: Edit, baseline: Edit | None = None) -> dict[str, Case]:

@@ -5,18 +5,16 @@ Any object that has those options will do, such as a run's own.
 
 import os
 import shlex
-import subprocess
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from pytest_d4r.errors import BuildError
+from pytest_d4r.errors import BuildError, UsageError
 from pytest_d4r.support import progress
 from pytest_d4r.support.digests import stamp
-from pytest_d4r.support.files import reason
-from pytest_d4r.support.processes import kill_tree
+from pytest_d4r.support.processes import run_tool
 
 
 class ToolOptions(Protocol):
@@ -72,33 +70,20 @@ class Runner:
         words = [str(word) for word in command]
         started = time.perf_counter()
         try:
-            process = subprocess.Popen(
-                words,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                env=environment,
-                cwd=folder,
-            )
-        except OSError as error:
-            raise BuildError(f"{step}: cannot run {words[0]}: {reason(error)}") from None
-        with process:
-            try:
-                output, _ = process.communicate(timeout=self.timeout or None)
-            except subprocess.TimeoutExpired:
-                raise BuildError(
-                    f"{step} did not end within {self.timeout:g} s (--d4r-compile-timeout)"
-                ) from None
-            finally:
-                kill_tree(process)
-        log = output.decode(errors="replace")
-        self.show(words, started, log)
-        if process.returncode and self.checks_status:
+            ran = run_tool(words, folder=folder, environment=environment, timeout=self.timeout)
+        except UsageError as error:
+            raise BuildError(f"{step}: {error}") from None
+        if ran.status is None:
             raise BuildError(
-                f"{step} failed with exit status {process.returncode}:\n{tail(log)}\n"
+                f"{step} did not end within {self.timeout:g} s (--d4r-compile-timeout)"
+            )
+        self.show(words, started, ran.output)
+        if ran.status and self.checks_status:
+            raise BuildError(
+                f"{step} failed with exit status {ran.status}:\n{tail(ran.output)}\n"
                 f"command: {shlex.join(words)}"
             )
-        return log
+        return ran.output
 
     def ask(self, command: Sequence[str | Path]) -> str:
         """What a tool says of itself, in English, whatever its exit status."""

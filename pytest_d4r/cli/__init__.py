@@ -9,11 +9,13 @@ from collections.abc import Sequence
 from pytest_d4r import __version__
 from pytest_d4r.cli.commands import COMMANDS, overview
 from pytest_d4r.errors import D4rError, InputError, UsageError, machine_problem
+from pytest_d4r.support.processes import Terminated, sigterm_as_interrupt
 
 _STRICT_HANDLERS = ("strict", "surrogateescape")
 FAILED = 1
 WRONG_USE = 2
 INTERRUPTED = 130
+TERMINATED = 143
 
 
 def parse(words: list[str]) -> argparse.Namespace:
@@ -44,8 +46,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors in _STRICT_HANDLERS:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        parsed = parse(list(sys.argv[1:] if arguments is None else arguments))
-        return int(parsed.run(parsed))
+        with sigterm_as_interrupt():
+            parsed = parse(list(sys.argv[1:] if arguments is None else arguments))
+            return int(parsed.run(parsed))
+    except Terminated:
+        return TERMINATED
     except D4rError as error:
         print(f"d4r: {error}", file=sys.stderr)
         return WRONG_USE if isinstance(error, UsageError | InputError) else FAILED

@@ -8,13 +8,13 @@ from pytest_d4r.cli.arguments import add_settings, path, settings_of, typed_sett
 from pytest_d4r.cli.reporting import finish, report_paths
 from pytest_d4r.errors import UsageError
 from pytest_d4r.judge.rules import Bless
-from pytest_d4r.report.files import blank_old_reports, claim_other_files, named_reports
+from pytest_d4r.report.files import named_reports, report_outputs
 from pytest_d4r.run.comparing import USUAL_PROFILE, Comparer, Question
-from pytest_d4r.run.destinations import check_destinations
+from pytest_d4r.run.destinations import claim_outputs
 from pytest_d4r.run.options import REPORTS
 from pytest_d4r.run.plan import Plan
 from pytest_d4r.run.session import Session
-from pytest_d4r.support.files import refuse_inside
+from pytest_d4r.support.outputs import Output, blank_old
 from pytest_d4r.support.text import printable
 
 
@@ -31,18 +31,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(parsed: argparse.Namespace) -> int:
     inputs = (parsed.first, parsed.second)
-    blank_old_reports(named_reports(parsed), inputs)
+    outputs = report_outputs(named_reports(parsed), "--")
+    blank_old(outputs, inputs)
     settings = settings_of(parsed)
     if "psnr_floor" in typed_settings(parsed) and not parsed.snapshot_update:
         raise UsageError("--psnr-floor has no effect without --snapshot-update")
     reports = report_paths(settings)
-    outputs = {f"--{name}": each for name, each in reports.items()}
     if parsed.snapshot_update:
-        outputs["--snapshots"] = settings.snapshot_folder
-    for option, output in outputs.items():
-        refuse_inside(output, inputs, option)
-    check_destinations(outputs, replace(settings, capture=inputs))
-    for remark in claim_other_files(reports):
+        outputs.append(Output("--snapshots", settings.snapshot_folder))
+    for remark in claim_outputs(outputs, replace(settings, capture=inputs), *inputs):
         print(printable(remark))
     plan = Plan.of(settings, Bless.ALWAYS if parsed.snapshot_update else Bless.NEVER)
     with closing(Session(plan)) as session:

@@ -12,7 +12,7 @@ from pytest_d4r.cli.arguments import BUILDS, add_settings, path, settings_of
 from pytest_d4r.devices.protocol import DeviceInfo
 from pytest_d4r.errors import InputError, UsageError
 from pytest_d4r.ptx.names import find_kernel, instances_among
-from pytest_d4r.support.files import refuse_inside, write_output
+from pytest_d4r.support.outputs import refuse_inside, write_product
 from pytest_d4r.support.sources import is_source
 
 _PRODUCTS = (".ptx", ".cubin")
@@ -62,7 +62,7 @@ def run(parsed: argparse.Namespace) -> int:
     for name in parsed.kernel:
         find_kernel(module, name)
     if output:
-        write_output(output, module.cubin or module.image)
+        write_product(output, module.cubin or module.image)
     else:
         sys.stdout.write(module.ptx)
     return 0

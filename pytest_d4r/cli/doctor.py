@@ -22,7 +22,7 @@ from pytest_d4r.run.choice import DeviceChoice
 from pytest_d4r.run.kinds import DeviceOptions, open_device
 from pytest_d4r.run.options import Options
 from pytest_d4r.support.files import cache_root
-from pytest_d4r.support.owned import mark_cache
+from pytest_d4r.support.outputs import mark_cache
 from pytest_d4r.support.text import printable
 from pytest_d4r.zluda import discovery
 from pytest_d4r.zluda.cache import Cache, system_cache, text_key

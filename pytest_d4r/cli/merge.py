@@ -3,12 +3,13 @@
 import argparse
 
 from pytest_d4r.cli.arguments import add_settings, path, settings_of
-from pytest_d4r.cli.reporting import finish, report_paths
-from pytest_d4r.report.files import blank_old_reports, claim_other_files, named_reports
+from pytest_d4r.cli.reporting import finish
+from pytest_d4r.errors import UsageError
+from pytest_d4r.report.files import is_shard_report, named_reports, report_outputs
 from pytest_d4r.report.merging import merge
-from pytest_d4r.run.destinations import check_destinations
+from pytest_d4r.run.destinations import claim_outputs
 from pytest_d4r.run.options import REPORTS
-from pytest_d4r.support.files import refuse_inside
+from pytest_d4r.support.outputs import blank_old
 from pytest_d4r.support.text import printable
 
 
@@ -20,13 +21,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(parsed: argparse.Namespace) -> int:
-    blank_old_reports(named_reports(parsed), parsed.reports)
-    settings = settings_of(parsed)
-    paths = report_paths(settings)
-    for name, output in paths.items():
-        refuse_inside(output, parsed.reports, f"--{name}")
-    check_destinations({f"--{name}": output for name, output in paths.items()}, settings)
-    for remark in claim_other_files(paths):
+    paths = named_reports(parsed)
+    outputs = report_outputs(paths, "--")
+    # `--json shard-*.json` makes the first shard the output.
+    shards = {each.option: each.path for each in outputs if is_shard_report(each.path)}
+    blank_old(outputs, [*parsed.reports, *shards.values()])
+    for option, shard in shards.items():
+        raise UsageError(
+            f"{option} would replace {shard}, which is a shard's report. Put the name of a new "
+            f"file after {option}, and the shards after that."
+        )
+    for remark in claim_outputs(outputs, settings_of(parsed), *parsed.reports):
         print(printable(remark))
     report, gallery = merge(parsed.reports)
     return finish(report, gallery, paths)

@@ -9,7 +9,7 @@ from pytest_d4r.sources.capture.folder import find_captures
 from pytest_d4r.sources.capture.packing import pack
 from pytest_d4r.sources.capture.recording import refuse_overlap
 from pytest_d4r.sources.capture.store import PACK_NAME
-from pytest_d4r.support.owned import MARKER
+from pytest_d4r.support.outputs import MARKER
 from pytest_d4r.support.text import counted, listing, printable
 
 

@@ -32,7 +32,7 @@ from pytest_d4r.sources.capture.recording import (
 )
 from pytest_d4r.sources.capture.store import PACK_NAME
 from pytest_d4r.sources.recipe.recording import record_recipe
-from pytest_d4r.support.files import refuse_inside
+from pytest_d4r.support.outputs import refuse_inside
 from pytest_d4r.support.text import counted
 
 

@@ -20,7 +20,7 @@ from pytest_d4r.errors import UsageError
 from pytest_d4r.ptx.binaries.amdgpu import TARGETS
 from pytest_d4r.run.options import OPTIONS, Options
 from pytest_d4r.run.session import open_session
-from pytest_d4r.support.files import refuse_inside
+from pytest_d4r.support.outputs import refuse_inside
 from pytest_d4r.support.text import printable
 from pytest_d4r.validation.pytest_run import validate_in_pytest
 from pytest_d4r.validation.rewrites import check_rewrites

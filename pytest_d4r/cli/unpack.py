@@ -8,7 +8,7 @@ from pytest_d4r.sources.capture.folder import absent_path
 from pytest_d4r.sources.capture.packing import unpack
 from pytest_d4r.sources.capture.store import PACK_NAME
 from pytest_d4r.sources.pack.reader import PackStore
-from pytest_d4r.support.files import refuse_inside
+from pytest_d4r.support.outputs import refuse_inside
 from pytest_d4r.support.text import counted
 
 

@@ -26,6 +26,7 @@ from pytest_d4r.intercept.building import LIBRARIES, SOURCE, compile_flags, sour
 from pytest_d4r.intercept.driver import Gone, Process
 from pytest_d4r.support import progress
 from pytest_d4r.support.files import cache_root, reason, write_atomic
+from pytest_d4r.support.processes import run_tool
 
 INSTALLED = SOURCE.parent
 _REMEDY = "Run `pip install 'pytest-d4r[capture]'`, which brings a C compiler."
@@ -67,12 +68,10 @@ def _build() -> bytes:
         words = ["-shared", "-fPIC", *compile_flags(), str(SOURCE), "-o", str(output)]
         words += [f"-l{name}" for name in LIBRARIES]
         for compiler in compilers:
-            run = subprocess.run(
-                [*compiler, *words], stdin=subprocess.DEVNULL, capture_output=True, check=False
-            )
-            if not run.returncode:
+            ran = run_tool([*compiler, *words])
+            if not ran.status:
                 return output.read_bytes()
-    complaint = run.stderr.decode(errors="replace").strip()
+    complaint = ran.output.strip()
     raise BuildError(f"{' '.join(compiler)} cannot build {SOURCE}:\n{complaint}\n{_REMEDY}")
 
 

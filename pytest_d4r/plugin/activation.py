@@ -2,7 +2,7 @@
 
 import sys
 import threading
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from functools import partial
 
 import pytest
@@ -16,6 +16,7 @@ from pytest_d4r.plugin.reports import ReportFiles
 from pytest_d4r.plugin.startup import Startup
 from pytest_d4r.plugin.summary import Summary
 from pytest_d4r.support import progress
+from pytest_d4r.support.processes import sigterm_as_interrupt
 from pytest_d4r.support.text import printable
 
 _HOST = pytest.StashKey[Host]()
@@ -33,6 +34,9 @@ def activate(config: pytest.Config) -> Host:
 
 def _register(config: pytest.Config) -> Host:
     reports = None if hasattr(config, "workerinput") else ReportFiles.claim(config)
+    signals = ExitStack()
+    signals.enter_context(sigterm_as_interrupt())
+    config.add_cleanup(signals.close)
     host = Host(config)
     plugins: list[object] = [host]
     if host.settings.compile_only:

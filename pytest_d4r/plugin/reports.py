@@ -11,9 +11,10 @@ import pytest
 from pytest_d4r.errors import D4rError
 from pytest_d4r.plugin import options
 from pytest_d4r.plugin.host import MODES_THAT_RUN_NOTHING, only_collects
-from pytest_d4r.report.files import JUNIT, blank_old_reports, claim_other_files, named_reports
-from pytest_d4r.run.destinations import INPUT_OPTIONS, check_destinations
+from pytest_d4r.report.files import JUNIT, named_reports, report_outputs
+from pytest_d4r.run.destinations import INPUT_OPTIONS, claim_outputs
 from pytest_d4r.run.options import Options
+from pytest_d4r.support.outputs import blank_old
 
 
 @dataclass(frozen=True)
@@ -27,13 +28,13 @@ class ReportFiles:
         if only_collects(config) or config.getoption("help", False):
             return cls({})
         paths = options.report_paths(config)
-        blank_old_reports(paths | junit_path(config.option))
-        if not paths:
+        outputs = report_outputs(paths | junit_path(config.option))
+        blank_old(outputs)
+        if not outputs:
             return cls({})
         named = options.plain_settings(config, INPUT_OPTIONS, skip_empty=True)
         inputs = Options.from_plain(config.rootpath, named)
-        check_destinations({f"--d4r-{name}": path for name, path in paths.items()}, inputs)
-        return cls(paths, tuple(claim_other_files(paths)))
+        return cls(paths, tuple(claim_outputs(outputs, inputs)))
 
 
 def blank_named_reports(known: argparse.Namespace) -> None:
@@ -41,10 +42,10 @@ def blank_named_reports(known: argparse.Namespace) -> None:
     if any(getattr(known, mode, False) for mode in ("help", *MODES_THAT_RUN_NOTHING)):
         return
     with suppress(D4rError):  # `claim` reports it
-        blank_old_reports(named_reports(known) | junit_path(known))
+        blank_old(report_outputs(named_reports(known) | junit_path(known)))
 
 
 def junit_path(known: argparse.Namespace) -> dict[str, Path]:
     """As pytest reads --junitxml."""
     text = getattr(known, "xmlpath", None)
-    return {JUNIT: Path(os.path.expanduser(os.path.expandvars(text)))} if text else {}
+    return {JUNIT: Path(os.path.expanduser(os.path.expandvars(text))).absolute()} if text else {}

@@ -8,9 +8,8 @@ import pytest
 from pytest_d4r.errors import D4rError
 from pytest_d4r.plugin import options
 from pytest_d4r.plugin.host import Host
-from pytest_d4r.plugin.reports import junit_path
-from pytest_d4r.report.files import JUNIT, is_plain_file
-from pytest_d4r.run.destinations import check_destinations, check_folder, check_junit
+from pytest_d4r.run.destinations import claim_outputs
+from pytest_d4r.support.outputs import Output
 from pytest_d4r.support.text import printable
 
 
@@ -35,15 +34,7 @@ class Startup:
     def check_options(self) -> None:
         host = self._host
         host.request.refuse_idle_options(host.config)
-        outputs = host.destinations()
-        for option, folder in outputs.items():
-            check_folder(folder, option)
-        if junit := junit_path(host.config.option).get(JUNIT):
-            junit = junit.absolute()
-            outputs["--junitxml"] = junit
-        check_destinations(outputs, host.settings)
-        if junit and is_plain_file(junit):
-            check_junit(junit)
+        claim_outputs([Output(*named) for named in host.destinations().items()], host.settings)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self) -> None:

@@ -14,8 +14,9 @@ from pytest_d4r.plugin.reports import ReportFiles
 from pytest_d4r.plugin.startup import Startup
 from pytest_d4r.report import text
 from pytest_d4r.report.documents import Report, ShardFacts
-from pytest_d4r.report.files import is_plain_file, write_reports
+from pytest_d4r.report.files import write_reports
 from pytest_d4r.report.gallery import Gallery
+from pytest_d4r.support.outputs import is_plain_file
 from pytest_d4r.support.text import printable
 
 

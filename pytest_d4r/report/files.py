@@ -1,19 +1,22 @@
 """Writes the reports that the options ask for."""
 
 import argparse
-import re
-from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+import json
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
-from pytest_d4r.errors import D4rError, UsageError
+from pytest_d4r.errors import D4rError
 from pytest_d4r.report.documents import Report, to_json, to_markdown
 from pytest_d4r.report.gallery import Gallery
 from pytest_d4r.report.html import to_html
 from pytest_d4r.report.junit import unfinished_junit
-from pytest_d4r.support.files import keep_copy, lies_in, reason, user_path, write_output
-from pytest_d4r.support.programs import program_kind
+from pytest_d4r.support import limits
+from pytest_d4r.support.files import user_path, write_output
+from pytest_d4r.support.outputs import Output, is_plain_file
+from pytest_d4r.support.text import read_text
 
 
 class ReportFormat(NamedTuple):
@@ -28,11 +31,7 @@ _FORMATS = {
     "html": ReportFormat(to_html, rb"(?s)<!doctype html>.*<title>d4r report<"),
 }
 JUNIT = "junit"  # pytest writes this one, and we only blank it
-_JUNIT_HEAD = re.compile(rb"<\?xml[^>]*>\s*<testsuite")
-_SOURCE_SUFFIXES = frozenset(
-    {".py", ".toml", ".ini", ".cfg", ".yml", ".yaml", ".ptx", ".cu", ".cuh", ".h", ".c", ".cpp"}
-    | {".hip", ".bin", ".npy", ".dll", ".so", ".d4rpack"}
-)
+_JUNIT_HEAD = rb"(\xef\xbb\xbf)?(<\?xml[^>]*>)?\s*<testsuite"
 _UNFINISHED = Report(
     results=(),
     devices=(),
@@ -55,25 +54,14 @@ def write_reports(paths: Mapping[str, Path], report: Report, gallery: Gallery) -
     return troubles
 
 
-def claim_other_files(paths: Mapping[str, Path]) -> list[str]:
-    """Blanks the files that `blank_old_reports` has left. Call that first, and then check `paths`.
-
-    One that holds anything is copied first, and gets a remark.
-    """
-    others = {
-        name: path for name, path in paths.items() if is_plain_file(path) and not _is_report(path)
-    }
-    foreign = {name: path for name, path in others.items() if _head(path).strip()}
-    for name, path in foreign.items():
-        if path.suffix.lower() in _SOURCE_SUFFIXES or program_kind(path):
-            raise UsageError(f"the {name} report would replace {path}. Name another file.")
-    remarks = [
-        f"{path} was no report of ours. What it held is now in {keep_copy(path)}"
-        for path in foreign.values()
+def report_outputs(paths: Mapping[str, Path], prefix: str = "--d4r-") -> list[Output]:
+    """`paths` is by option, and may have `JUNIT` too."""
+    return [
+        Output("--junitxml", path, _JUNIT_HEAD, partial(_blank, name))
+        if name == JUNIT
+        else Output(f"{prefix}{name}", path, _FORMATS[name].head, partial(_blank, name))
+        for name, path in paths.items()
     ]
-    for name, path in others.items():
-        write_output(path, _blank(name))
-    return remarks
 
 
 def named_reports(parsed: argparse.Namespace) -> dict[str, Path]:
@@ -82,31 +70,13 @@ def named_reports(parsed: argparse.Namespace) -> dict[str, Path]:
     return {name: user_path(text, Path()) for name, text in named.items() if text}
 
 
-def blank_old_reports(paths: Mapping[str, Path], inputs: Sequence[Path] = ()) -> None:
-    """Whatever ends this run, no earlier run's report is left to be read as its own.
-
-    It takes only what surely is a report, so it is safe before any option has been checked.
-    `paths` may have `JUNIT` too. One that lies in `inputs` stays as it is.
-    """
-    troubles = []
-    for name, path in paths.items():
-        if any(lies_in(path, each) for each in inputs):
-            continue
-        try:
-            if is_plain_file(path) and _is_old(name, path):
-                write_output(path, _blank(name))
-        except D4rError as error:  # the others must not stay for this one's sake
-            troubles.append(error)
-    if troubles:
-        raise troubles[0]
-
-
-def _is_old(name: str, path: Path) -> bool:
-    is_report = bool(_JUNIT_HEAD.match(_head(path))) if name == JUNIT else _is_report(path)
-    if not is_report:
-        return False
-    blank = _blank(name)
-    return _head(path, len(blank) + 1) != blank
+def is_shard_report(path: Path) -> bool:
+    """Whether `d4r merge` would take it as an input."""
+    with suppress(D4rError, ValueError, RecursionError):
+        if is_plain_file(path):
+            document = json.loads(read_text(path, limits.ALLOCATION_BYTES))
+            return isinstance(document, dict) and {"pytest_d4r", "shard"} <= document.keys()
+    return False
 
 
 @cache
@@ -115,25 +85,3 @@ def _blank(name: str) -> bytes:
     if name == JUNIT:
         return unfinished_junit(_UNFINISHED.problems[0]).encode()
     return _FORMATS[name].render(_UNFINISHED, Gallery()).encode()
-
-
-def _is_report(path: Path) -> bool:
-    head = _head(path)
-    return any(re.match(each.head, head) for each in _FORMATS.values())
-
-
-def _head(path: Path, size: int = 1024) -> bytes:
-    try:
-        with path.open("rb") as stream:
-            return stream.read(size)
-    except OSError as error:
-        raise UsageError(f"cannot read {path}, so it is not replaced: {reason(error)}") from None
-
-
-def is_plain_file(path: Path) -> bool:
-    """A stream such as /dev/stdout keeps all that it is sent, even when it leads to a file."""
-    return (
-        path.is_file()
-        and not path.is_relative_to("/dev")
-        and not path.is_relative_to("/proc/self/fd")
-    )

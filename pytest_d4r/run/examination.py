@@ -23,7 +23,7 @@ from pytest_d4r.run.replay import Replay, keep_outputs, replay
 from pytest_d4r.run.session import Session
 from pytest_d4r.support.digests import digest
 from pytest_d4r.support.files import safe_name
-from pytest_d4r.support.owned import OwnedFolder
+from pytest_d4r.support.outputs import OwnedFolder
 from pytest_d4r.support.text import agreeing
 
 _TIMING_RUNS = 5

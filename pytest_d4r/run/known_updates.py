@@ -9,7 +9,8 @@ from pytest_d4r.judge.evidence import KnownFailure
 from pytest_d4r.judge.known_failures import KIND, VERSION, KnownFailures, parse_pin, pin_to_plain
 from pytest_d4r.judge.words import FAILING_STATES, State
 from pytest_d4r.report.merging import read_report
-from pytest_d4r.support.files import refuse_inside, write_output
+from pytest_d4r.support.files import write_output
+from pytest_d4r.support.outputs import refuse_inside
 from pytest_d4r.support.tables import Table
 from pytest_d4r.support.text import read_text
 from pytest_d4r.support.toml_edits import revise

@@ -29,7 +29,7 @@ class Once:
 
     def _shared(self, name: str, work: Callable[[], Any]) -> dict[str, Any]:
         from pytest_d4r.support.locks import exclusive
-        from pytest_d4r.support.owned import mark_cache
+        from pytest_d4r.support.outputs import mark_cache
 
         folder = mark_cache(cache_root(self._cache_dir) / "runs" / digest(self._run_id))
         path = folder / f"{digest(name)}.json"

@@ -9,9 +9,7 @@ from pytest_d4r.judge.outputs import Comparison, compare
 from pytest_d4r.judge.parts import SECOND_FILL, Produced
 from pytest_d4r.model import Array, Launch, Outputs
 from pytest_d4r.run.device import Side
-from pytest_d4r.support import progress
-from pytest_d4r.support.files import set_aside
-from pytest_d4r.support.owned import OwnedFolder
+from pytest_d4r.support.outputs import OwnedFolder
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -104,11 +102,7 @@ def keep_outputs(launch: Launch, outputs: Outputs, folder: Path) -> None:
     if launch.arena:
         files["arena.out.bin"] = outputs.allocations[launch.arena.index]
     contents = {name: data.tobytes() for name, data in files.items()}
-    owned = OwnedFolder(folder)
-    for name in owned.conflicts(contents):
-        kept = set_aside(folder / name)
-        progress.show(f"{folder / name} is not as we left it. It is now {kept}")
-    owned.write(contents)
+    OwnedFolder(folder).write(contents, keeps=True)
 
 
 def provenance_of(device: Side) -> dict[str, str]:

@@ -24,7 +24,7 @@ from pytest_d4r.errors import UsageError
 from pytest_d4r.support.digests import digest, stamp
 from pytest_d4r.support.files import cache_root, default_cache_root, reason, write_atomic
 from pytest_d4r.support.locks import exclusive
-from pytest_d4r.support.owned import CACHE_MARKER, is_cache
+from pytest_d4r.support.outputs import CACHE_MARKER, is_cache
 from pytest_d4r.support.programs import ELF_HEAD
 
 _ABSENT = "absent"

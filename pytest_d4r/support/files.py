@@ -10,7 +10,7 @@ import shutil
 import stat
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path, PureWindowsPath
 from typing import TYPE_CHECKING
@@ -23,8 +23,6 @@ if TYPE_CHECKING:
 
 _LFS_POINTER = b"version https://git-lfs"
 PIPE_PATIENCE = 10.0  # seconds
-_AT_FDCWD = -100
-_RENAME_EXCHANGE = 2
 
 
 def refuse_lfs_pointer(head: bytes, name: object) -> None:
@@ -80,10 +78,10 @@ def cannot_write(path: Path, error: Exception) -> UsageError:
     return UsageError(f"cannot write {path}: {reason(error)}")
 
 
-def write_atomic(path: Path, data: "str | Buffer") -> None:
+def write_atomic(path: Path, data: "str | Buffer", mode: int | None = None) -> None:
     """For a file whose name we chose. Whatever stands at `path` is replaced."""
     try:
-        _replace(path, _encoded(data))
+        _replace(path, _encoded(data), mode)
     except (OSError, ValueError) as error:
         raise cannot_write(path, error) from None
 
@@ -179,23 +177,12 @@ def lies_in(path: Path, place: Path) -> bool:
     return False
 
 
-def refuse_inside(output: Path, inputs: Iterable[Path], option: str) -> None:
-    """`option` is how the user named the output, as in `--d4r-json`."""
-    for each in inputs:
-        if lies_in(output, each):
-            relation = "lies in" if os.path.isdir(each) else "is"
-            raise UsageError(
-                f"{option}: {output} {relation} the input {each}, which stays as it is. "
-                "Name another place."
-            )
-
-
 @contextmanager
 def staged_folder(path: Path) -> Iterator[Path]:
     """A scratch folder that takes the place of `path` once the block ends without an error."""
     path = Path(os.path.realpath(path))  # a link to the folder stays a link
     scratch = _scratch_beside(path)
-    retired = _scratch_beside(path)
+    retired = None
     try:
         scratch.mkdir(parents=True)
     except OSError as error:
@@ -205,56 +192,24 @@ def staged_folder(path: Path) -> Iterator[Path]:
         try:
             if path.is_dir():
                 shutil.copymode(path, scratch)
-            if not _exchange(scratch, path):
-                if path.exists():
-                    os.replace(path, retired)
-                os.replace(scratch, path)
+                # A kill between these renames leaves the old folder whole, where kept files go.
+                retired = keeping_place(path)
+                os.replace(path, retired)
+            os.replace(scratch, path)
         except OSError as error:
             raise UsageError(f"cannot replace {path}: {reason(error)}") from None
     finally:
-        if retired.exists() and not path.exists():  # stopped between the two renames
-            os.replace(retired, path)
+        if retired and retired.exists():
+            # It goes back if the new folder is not in place, and otherwise away with the scratch.
+            with suppress(OSError):
+                os.replace(retired, path if scratch.exists() else scratch)
         shutil.rmtree(scratch, ignore_errors=True)
-        shutil.rmtree(retired, ignore_errors=True)
 
 
-def _keeping_place(path: Path) -> Path:
-    """The name is hidden, so that no search finds a twin."""
+def keeping_place(path: Path) -> Path:
+    """A free name beside `path`. It is hidden, so that no search finds a twin."""
     names = (path.with_name(f".{path.name}.kept-{number}") for number in itertools.count(1))
     return next(name for name in names if not os.path.lexists(name))
-
-
-def keep_copy(path: Path) -> Path:
-    """Of a file that is about to be written through. The copy is as private as the file."""
-    kept = _keeping_place(path)
-    try:
-        _replace(kept, path.read_bytes(), stat.S_IMODE(path.stat().st_mode))
-    except OSError as error:
-        raise cannot_write(kept, error) from None
-    return kept
-
-
-def set_aside(path: Path) -> Path:
-    """Renames what may hold a user's work."""
-    kept = _keeping_place(path)
-    try:
-        path.rename(kept)
-    except OSError as error:
-        raise UsageError(f"cannot move {path} aside: {reason(error)}") from None
-    return kept
-
-
-def _exchange(first: Path, second: Path) -> bool:
-    """Linux can swap two folders in one step, so that no kill finds neither in place."""
-    import ctypes
-
-    swap = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
-    if swap is None:
-        return False
-    status: int = swap(
-        _AT_FDCWD, os.fsencode(first), _AT_FDCWD, os.fsencode(second), _RENAME_EXCHANGE
-    )
-    return status == 0
 
 
 def cache_root(chosen: Path | None = None) -> Path:

@@ -1,10 +1,10 @@
 """Validates the objects that `d4r texture` has built, in a pytest run of their launches."""
 
-import subprocess
 import sys
 
 from pytest_d4r.build.texture.builder import TextureBuild
 from pytest_d4r.run.options import Options
+from pytest_d4r.support.processes import Streams, run_tool
 
 
 def validate_in_pytest(built: TextureBuild, settings: Options) -> int:
@@ -18,4 +18,6 @@ def validate_in_pytest(built: TextureBuild, settings: Options) -> int:
     words.append(f"--d4r-native={built.folder}")
     words += settings.arguments()
     words += ["-k", " or ".join(built.kernels)]
-    return subprocess.run([sys.executable, "-m", "pytest", *words], check=False).returncode
+    status = run_tool([sys.executable, "-m", "pytest", *words], streams=Streams.SHOWN).status
+    assert status is not None  # it has no time limit
+    return status

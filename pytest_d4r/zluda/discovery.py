@@ -8,7 +8,6 @@ import json
 import os
 import re
 import shutil
-import subprocess
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -21,7 +20,8 @@ from pytest_d4r.devices.driver.device import DriverSetup
 from pytest_d4r.errors import UsageError
 from pytest_d4r.support.digests import digest, file_digest
 from pytest_d4r.support.files import cache_root, leaves_folder, write_atomic
-from pytest_d4r.support.owned import OwnedFolder, files_under, mark_cache
+from pytest_d4r.support.outputs import OwnedFolder, files_under, mark_cache
+from pytest_d4r.support.processes import Streams, run_tool
 from pytest_d4r.support.programs import ProgramKind, program_kind
 from pytest_d4r.support.tables import Table
 from pytest_d4r.support.text import listing
@@ -66,10 +66,8 @@ def own_libraries(binary: Path) -> list[Path]:
     # As when we start it, its own folder is searched first.
     folders = filter(None, (str(binary.parent), os.environ.get("LD_LIBRARY_PATH")))
     environment = os.environ | {"LD_LIBRARY_PATH": os.pathsep.join(folders)}
-    listed = subprocess.run(
-        [ldd, binary], capture_output=True, text=True, check=False, env=environment
-    )
-    paths = _LOADED_LIBRARY.findall(listed.stdout)
+    listed = run_tool([ldd, binary], environment=environment, streams=Streams.APART)
+    paths = _LOADED_LIBRARY.findall(listed.output)
     return [Path(p) for p in paths if "LLVM" in p or not p.startswith(_SYSTEM_FOLDERS)]
 
 

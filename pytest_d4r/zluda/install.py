@@ -28,7 +28,7 @@ from pytest_d4r.support import limits, progress
 from pytest_d4r.support.digests import digest, file_sha256
 from pytest_d4r.support.files import leaves_folder, reason, staged_folder
 from pytest_d4r.support.locks import exclusive
-from pytest_d4r.support.owned import MARKER, OwnedFolder, files_under
+from pytest_d4r.support.outputs import MARKER, OwnedFolder, files_under
 from pytest_d4r.support.text import listing
 from pytest_d4r.zluda.discovery import ALIASES, DRIVERS, RECORD_NAME, Install, installs_root
 from pytest_d4r.zluda.releases import Release, download

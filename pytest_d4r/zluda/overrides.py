@@ -9,7 +9,7 @@ from pytest_d4r.model import Module
 from pytest_d4r.ptx.binaries.modules import read_binary
 from pytest_d4r.support.digests import file_sha256
 from pytest_d4r.support.files import safe_name
-from pytest_d4r.support.owned import OwnedFolder
+from pytest_d4r.support.outputs import OwnedFolder
 from pytest_d4r.support.text import listing, read_text
 
 KERNEL_LIST = "d4r-kernels.txt"

@@ -8,7 +8,7 @@ import pytest
 
 from pytest_d4r.bisect.git import Builder, commit_series, worktree
 from pytest_d4r.errors import BuildError, UsageError
-from pytest_d4r.support.owned import is_cache
+from pytest_d4r.support.outputs import is_cache
 from tests.bisect import history
 from tests.bisect.history import git
 from tests.helpers import d4r, edit

@@ -7,7 +7,7 @@ import pytest
 from pytest_d4r.intercept import program
 from pytest_d4r.support import cache
 from pytest_d4r.support.cache import BuildCache, Product
-from pytest_d4r.support.owned import mark_cache
+from pytest_d4r.support.outputs import mark_cache
 from tests.helpers import contents, d4r
 
 RELEASED = Path(__file__).with_name("released") / "builds-v1"

@@ -85,7 +85,7 @@ def test_a_recording_of_the_first_release_is_replaced_and_kept():
     edit(OUT / "d4r.toml", "version", "# my note\nversion")
     before = contents(OUT)
     record().expect(2, "--replace")
-    record("--replace").expect(0, "It is kept as", ".out.kept-1")
+    record("--replace").expect(0, "is kept as", ".out.kept-1")
     assert (sequences(), contents(Path(".out.kept-1"))) == ([7], before)
 
 

@@ -9,8 +9,9 @@ from xml.etree import ElementTree
 import pytest
 
 from pytest_d4r.errors import UsageError
-from pytest_d4r.run.destinations import INPUT_OPTIONS, check_destinations
+from pytest_d4r.run.destinations import INPUT_OPTIONS, claim_outputs
 from pytest_d4r.run.options import OPTIONS, Options, anchor
+from pytest_d4r.support.outputs import Output
 from tests import samples
 from tests.helpers import DENOISER, contents, d4r, flip_bit, run_forked, run_pytest
 
@@ -182,8 +183,8 @@ def test_no_report_replaces_a_file_that_any_option_names(capture):
         plain = {name: anchor(OPTIONS[name], value, Path.cwd()) for name, value in given.items()}
         settings = Options.from_plain(Path.cwd(), plain)
         with pytest.raises(UsageError, match="which stays as it is"):
-            check_destinations({"--junitxml": Path(output).absolute()}, settings)
-    run_forked(CAPTURE, CPU, "--junitxml=old.hpp").expect(4, "which is not XML")
+            claim_outputs([Output("--junitxml", Path(output).absolute())], settings)
+    run_forked(CAPTURE, CPU, "--junitxml=old.hpp").expect(4, "would replace")
     assert Path("old.hpp").read_text() == "mine"
 
 

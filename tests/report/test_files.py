@@ -8,6 +8,7 @@ import pytest
 
 from pytest_d4r.errors import UsageError
 from pytest_d4r.report import files
+from pytest_d4r.support import outputs
 from tests.helpers import d4r
 
 OLD = "### d4r passed, last week"
@@ -19,12 +20,12 @@ def test_each_old_report_is_written_over_once(monkeypatch):
         path.write_text(OLD)
     paths[files.JUNIT].write_text('<?xml version="1.0"?><testsuites name="last week"/>')
     write = mock.Mock(wraps=files.write_output)
-    monkeypatch.setattr(files, "write_output", write)
-    files.blank_old_reports(paths)
-    files.blank_old_reports(paths)
+    monkeypatch.setattr(outputs, "write_output", write)
+    outputs.blank_old(files.report_outputs(paths))
+    outputs.blank_old(files.report_outputs(paths))
     assert not any("last week" in path.read_text() for path in paths.values())
     del paths[files.JUNIT]
-    assert files.claim_other_files(paths) == []
+    assert outputs.claim(files.report_outputs(paths), []) == []
     assert write.call_count == 4
 
 
@@ -35,7 +36,7 @@ def test_a_report_that_cannot_be_blanked_keeps_no_other(monkeypatch):
     # Root may write to any file, whatever its mode.
     monkeypatch.setattr(os, "access", lambda path, _: "locked" not in str(path))
     with pytest.raises(UsageError, match=r"locked\.json"):
-        files.blank_old_reports(paths)
+        outputs.blank_old(files.report_outputs(paths))
     assert "last week" not in Path("old.md").read_text()
 
 

@@ -6,13 +6,8 @@ import pytest
 
 from pytest_d4r.errors import UsageError
 from pytest_d4r.support import files
-from pytest_d4r.support.files import (
-    refuse_inside,
-    safe_name,
-    staged_folder,
-    write_atomic,
-    write_output,
-)
+from pytest_d4r.support.files import safe_name, staged_folder, write_atomic, write_output
+from pytest_d4r.support.outputs import refuse_inside
 from tests.helpers import contents
 
 

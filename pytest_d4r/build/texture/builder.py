@@ -17,12 +17,11 @@ from pytest_d4r.build.tools import TextureOptions
 from pytest_d4r.errors import BuildError, InputError, UsageError
 from pytest_d4r.ptx.binaries.amdgpu import read_code_object
 from pytest_d4r.ptx.binaries.modules import ModuleIndex, find_module, read_binary
-from pytest_d4r.support import progress
 from pytest_d4r.support.cache import BuildCache
 from pytest_d4r.support.digests import digest, file_sha256
-from pytest_d4r.support.files import cache_root, refuse_inside, set_aside, write_output
+from pytest_d4r.support.files import cache_root, write_output
 from pytest_d4r.support.locks import exclusive
-from pytest_d4r.support.owned import OwnedFolder, mark_cache
+from pytest_d4r.support.outputs import OwnedFolder, mark_cache, refuse_inside
 from pytest_d4r.support.tables import Table
 from pytest_d4r.support.text import read_text
 from pytest_d4r.support.threads import usable_cores
@@ -93,7 +92,7 @@ class ObjectFolder:
         owned = self._make_way(files)
         # The list goes first: with none, d4r takes an object for any version of its kernel.
         write_output(self.path / KERNEL_LIST, self._kernel_list(hashes))
-        owned.write(files)
+        owned.write(files, keeps=True)  # only logs can still be in the way
         # Any other object keeps its old digest, so that an edit to it never passes for ours.
         built = {path.name: file_sha256(path) for path in self.objects if path.name in files}
         known = self.info.get("objects", {}) | built
@@ -115,11 +114,6 @@ class ObjectFolder:
         logs = [name for name in conflicts if name.startswith("logs/")]
         if foreign := set(conflicts) - {*as_built, *logs}:
             raise owned.refusal(foreign)
-        for name in logs:
-            kept = set_aside(self.path / name)
-            progress.show(
-                f"{self.path / name} may hold edits of yours, so it is kept as {kept.name}"
-            )
         if as_built:
             owned.adopt(as_built)
         return owned

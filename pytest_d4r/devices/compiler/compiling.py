@@ -3,9 +3,7 @@
 import os
 import re
 import signal
-import subprocess
 import tempfile
-import time
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -20,8 +18,7 @@ from pytest_d4r.judge.code import KernelCode
 from pytest_d4r.model import Module
 from pytest_d4r.ptx.parser import entry_names
 from pytest_d4r.support.cache import BuildCache, Depends, Product
-from pytest_d4r.support.files import reason
-from pytest_d4r.support.processes import kill_tree
+from pytest_d4r.support.processes import Streams, run_tool
 from pytest_d4r.zluda.discovery import with_library_folders
 from pytest_d4r.zluda.switches import Switches
 
@@ -103,37 +100,21 @@ class CachedCompiler:
         with tempfile.TemporaryDirectory(prefix="d4r-") as name:
             scratch = Path(name)
             (scratch / SOURCE).write_bytes(module.image)
-            started = time.perf_counter()
-            status, log = self._wait_for(command, scratch)
-            ran = Compilation(log=log, seconds=time.perf_counter() - started)
+            tool = run_tool(
+                command,
+                folder=scratch,
+                environment=self._environment,
+                timeout=self.timeout,
+                streams=Streams.APART,  # zoc's stdout is a list of its passes
+            )
+            status = tool.status
+            ran = Compilation(log=tool.errors.replace("\r\n", "\n").strip(), seconds=tool.seconds)
             if status is None:
                 problem = f"did not end within {self.timeout:g} s (--d4r-compile-timeout)"
                 return replace(ran, problem=problem, is_repeatable=False)
             if status:
                 return self._failed(ran, status)
             return self._with_kernels(ran, scratch / OUTPUT, target)
-
-    def _wait_for(self, command: list[str], folder: Path) -> tuple[int | None, str]:
-        """Its exit status, which is None if it ran out of time, and its stderr."""
-        try:
-            process = subprocess.Popen(
-                command,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,  # zoc's is a list of its passes
-                stderr=subprocess.PIPE,
-                env=self._environment,
-                cwd=folder,
-            )
-        except OSError as error:
-            raise UsageError(f"cannot run {command[0]}: {reason(error)}") from None
-        with process:
-            try:
-                _, log = process.communicate(timeout=self.timeout or None)
-            except subprocess.TimeoutExpired:
-                return None, ""
-            finally:
-                kill_tree(process)
-        return process.returncode, log.decode(errors="replace").replace("\r\n", "\n").strip()
 
     def _failed(self, ran: Compilation, status: int) -> Compilation:
         if status in _CANNOT_START:

@@ -7,7 +7,7 @@ from pytest_d4r.sources.capture.facts import FACTS_NAME
 from pytest_d4r.sources.capture.folder import Capture
 from pytest_d4r.sources.capture.store import PackStore
 from pytest_d4r.support.digests import digest, file_digest
-from pytest_d4r.support.owned import MARKER
+from pytest_d4r.support.outputs import MARKER
 
 WHOLE_BYTES = 256 << 20  # a folder with more is not read whole, as each shard would read it all
 _END_BYTES = 64 << 10

@@ -21,7 +21,7 @@ from pytest_d4r.support import limits
 from pytest_d4r.support.digests import digest, stamp
 from pytest_d4r.support.files import cache_root, write_atomic
 from pytest_d4r.support.locks import exclusive
-from pytest_d4r.support.owned import mark_cache
+from pytest_d4r.support.outputs import mark_cache
 from pytest_d4r.support.text import counted, suggest
 
 _USAGE = {

@@ -2,7 +2,6 @@
 
 import os
 import posixpath
-import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -25,6 +24,7 @@ from pytest_d4r.sources.capture.d4r_layout import (
     read_handles,
 )
 from pytest_d4r.sources.capture.facts import FACTS_NAME, Facts, parse_facts
+from pytest_d4r.sources.capture.layouts import LAUNCH_FOLDER, OWN_FILE, OWN_FOLDER
 from pytest_d4r.sources.capture.own_layout import (
     LAUNCHES,
     MANIFEST,
@@ -39,9 +39,6 @@ from pytest_d4r.support.files import leaves_folder
 from pytest_d4r.support.tables import Table
 from pytest_d4r.support.text import counted, listing
 
-LAUNCH_FOLDER = re.compile(r"replay-([0-9]{1,18})-(.+)")
-_OWN_FOLDER = re.compile(r"([0-9]{1,18})-(.+)")
-_OWN_FILE = re.compile(r"launch\.json|.+\.(before|after)\.bin|texture-[0-9]+\.bin")
 SEARCH_DEPTH = 3
 RECORDER = "pytest-d4r "  # and its version, as `recorded_by`
 
@@ -88,11 +85,11 @@ class Capture:
         return entries
 
     def _own_entries(self) -> Iterator[Entry]:
-        matches = list(filter(None, map(_OWN_FOLDER.fullmatch, self.store.names(LAUNCHES))))
+        matches = list(filter(None, map(OWN_FOLDER.fullmatch, self.store.names(LAUNCHES))))
         # Someone's own folder of this name may hold captures, or anything else. Once it is known
         # to be ours, a launch that has lost all its files is an error.
         files = (name for match in matches for name in self.store.names(f"{LAUNCHES}/{match[0]}"))
-        if not any(map(_OWN_FILE.fullmatch, files)):
+        if not any(map(OWN_FILE.fullmatch, files)):
             return
         for match in matches:
             entry = Entry(f"{LAUNCHES}/{match[0]}", int(match[1]), match[2], frame=0)

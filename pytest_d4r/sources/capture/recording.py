@@ -22,13 +22,8 @@ from pytest_d4r.sources.pack.reader import ZipArchive
 from pytest_d4r.sources.pack.writer import PackWriter
 from pytest_d4r.support import progress
 from pytest_d4r.support.digests import digest
-from pytest_d4r.support.files import (
-    lies_in,
-    set_aside,
-    staged_folder,
-    write_atomic,
-)
-from pytest_d4r.support.owned import MARKER, OwnedFolder, files_under
+from pytest_d4r.support.files import lies_in, staged_folder, write_atomic
+from pytest_d4r.support.outputs import MARKER, OwnedFolder, files_under, set_aside
 from pytest_d4r.support.text import counted
 
 RunLaunch = Callable[[Launch], Outputs]
@@ -144,10 +139,7 @@ def save_recording(
         _read_back(scratch, folder)
         # Recording can take hours, in which a file may have been added.
         if not _check_target(folder, again):
-            progress.show(
-                f"{folder} was recorded with no list of its files, so it may hold edits of yours. "
-                f"It is kept as {set_aside(Path(os.path.realpath(folder)))}."
-            )
+            set_aside(Path(os.path.realpath(folder)))
     return count
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from pytest_d4r.errors import InputError
 from pytest_d4r.model import Blob, FileBlob
 from pytest_d4r.model.blobs import BLOCK_BYTES
+from pytest_d4r.sources.capture.layouts import PACK_NAME as PACK_NAME
 from pytest_d4r.sources.pack.reader import PackStore as PackStore
 from pytest_d4r.support import limits
 from pytest_d4r.support.files import reason, refuse_lfs_pointer
@@ -18,8 +19,6 @@ from pytest_d4r.support.text import decode_text
 
 if TYPE_CHECKING:
     from typing_extensions import Buffer
-
-PACK_NAME = "capture.d4rpack"
 
 
 class Store(Protocol):

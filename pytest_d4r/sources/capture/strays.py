@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pytest_d4r.sources.capture.d4r_layout import index_dumps
-from pytest_d4r.sources.capture.folder import LAUNCH_FOLDER, SEARCH_DEPTH
+from pytest_d4r.sources.capture.folder import SEARCH_DEPTH
+from pytest_d4r.sources.capture.layouts import LAUNCH_FOLDER
 from pytest_d4r.sources.capture.own_layout import LAUNCHES, MANIFEST
 from pytest_d4r.sources.capture.store import PACK_NAME
 

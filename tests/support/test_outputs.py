@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from pytest_d4r.errors import InputError, UsageError
-from pytest_d4r.support import owned
-from pytest_d4r.support.owned import MARKER, OwnedFolder, is_cache, mark_cache
+from pytest_d4r.support import outputs
+from pytest_d4r.support.outputs import MARKER, OwnedFolder, is_cache, mark_cache
 from tests.helpers import contents
 
 OUT = Path("out")
@@ -24,14 +24,14 @@ def test_only_what_we_wrote_and_nobody_changed_is_overwritten():
 
 
 def test_a_write_that_was_cut_short_can_be_done_again(monkeypatch):
-    def stop_at_b(path, data, write=owned.write_atomic):
+    def stop_at_b(path, data, write=outputs.write_atomic):
         if path.name == "b":
             raise KeyboardInterrupt
         write(path, data)
 
     OwnedFolder(OUT).write({"a": b"1", "b": b"1"})
     with monkeypatch.context() as patch:
-        patch.setattr(owned, "write_atomic", stop_at_b)
+        patch.setattr(outputs, "write_atomic", stop_at_b)
         with pytest.raises(KeyboardInterrupt):
             OwnedFolder(OUT).write({"a": b"2", "b": b"2"})
     assert OwnedFolder(OUT).foreign() == []
