@@ -26,6 +26,20 @@ class MarkedError(UnprovenError):
     """`d4r capture` found that no replay of the launch proves anything."""
 
 
+class UnjudgedError(UnprovenError):
+    """The emulated GPU does not know what a launch gives. That is no fault of the compiler's.
+
+    Two launches with one `fingerprint` had the same machine code, and the same calls of HIP.
+    """
+
+    def __init__(self, message: str, fingerprint: str) -> None:
+        super().__init__(message)
+        self.fingerprint = fingerprint
+
+    def __reduce__(self) -> tuple[type["UnjudgedError"], tuple[str, str]]:
+        return type(self), (str(self), self.fingerprint)
+
+
 class DeviceError(D4rError):
     """A module did not compile, or a launch failed, crashed or ran out of time."""
 
