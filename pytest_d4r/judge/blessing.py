@@ -1,5 +1,6 @@
 """What `--snapshot-update` makes of a launch's envelope, and what it refuses to accept."""
 
+import math
 from dataclasses import replace
 
 from pytest_d4r.judge.envelopes import Envelope
@@ -23,7 +24,7 @@ def after_blessing(
     if comparison.is_empty and not has_moved_away:
         return None, ()
     wanted = replace(Envelope.around(comparison), masks=_masks(evidence))
-    if wanted == stored:
+    if wanted.is_stored_as(stored):
         return None, ()
     if beyond := beyond_tolerance(comparison):
         return None, (*beyond, "nothing is blessed beyond a declared tolerance")
@@ -71,4 +72,12 @@ def _why_broken(difference: Difference, psnr_floor: float) -> str:
         return agreeing(errors.infinite, "1 new NaN or infinity, or a lost one", many)
     if errors.psnr < psnr_floor:
         return f"PSNR {errors.psnr:.1f} dB is below the floor of {psnr_floor:g} dB"
+    # One huge value lifts the PSNR's peak, and with it the PSNR. A normalized type's peak is fixed.
+    if errors.relative and difference.part.element.scale == 1:
+        decibels = 20 * math.log10(errors.measured / errors.relative)
+        if decibels < psnr_floor:
+            return (
+                f"the mean error is {100 * errors.relative / errors.measured:.3g}% of an element's "
+                f"own size, or {decibels:.1f} dB, which is below the floor of {psnr_floor:g} dB"
+            )
     return ""

@@ -5,6 +5,16 @@ Nothing here imports NumPy, so that a process that only reports need not load it
 
 import math
 from dataclasses import dataclass
+from enum import StrEnum
+
+
+class Flaw(StrEnum):
+    """Why some of an output's errors have no size. Each of those counts as 100%."""
+
+    NONE = ""
+    UNWRITTEN = "unwritten"
+    NONFINITE = "non-finite"
+    UNTYPED = "no type"
 
 
 @dataclass(frozen=True)
@@ -27,6 +37,10 @@ class OutputResult:
     nonfinite: int = 0
     written: int | None = None  # with `total`, for a partly written surface
     total: int | None = None
+    # What `ranking` goes by. An element inside its tolerance is not wrong.
+    wrong_share: float = 0
+    relative_error: float = 0  # the mean over the wrong elements
+    flaw: Flaw = Flaw.NONE
 
 
 @dataclass(frozen=True)
@@ -41,3 +55,7 @@ class MovementResult:
     unranked: int
     dropped: int
     place: str
+    # As in `OutputResult`, of the elements whose error rose, and of that rise.
+    wrong_share: float = 0
+    relative_error: float = 0
+    flaw: Flaw = Flaw.NONE

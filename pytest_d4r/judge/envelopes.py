@@ -1,5 +1,12 @@
 """Envelopes: limits on how a launch's outputs may differ, and the files that hold them.
 
+Limits on a whole output are not enough: a huge value that moved one step would set the largest
+absolute error, a tiny one that was flushed the largest ULP error, and an ordinary element could use
+both. So elements are put into bands by their expected magnitude, one for each power of two, and
+each band has its own limit. Rounding lands on other elements with each change of a compiler, so an
+error of at most `FAR` may also turn up in another band, if it is no larger than one blessed error,
+both absolutely and beside its band.
+
 An envelope file and a known failure both hold an `Envelope`, in the same TOML form. A file is named
 by a digest of the launch's inputs and expected outputs, so it follows a capture that is moved, and
 never serves one that was recorded again with other data.
@@ -11,16 +18,19 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
+
+import msgspec
 
 from pytest_d4r.errors import InputError, UsageError
+from pytest_d4r.judge.metrics import FAR, ZERO_BAND
 from pytest_d4r.judge.outputs import Comparison, Difference, array_digest
 from pytest_d4r.model import Launch
 from pytest_d4r.model.needs import needs
 from pytest_d4r.support.digests import digest
 from pytest_d4r.support.files import reason, safe_name, write_output
+from pytest_d4r.support.schema import Place, Schema, Whole, check_version, convert, parse_toml
 from pytest_d4r.support.snapshot_files import SUFFIX
-from pytest_d4r.support.tables import Table
 from pytest_d4r.support.text import counted
 
 CEILINGS = {
@@ -31,7 +41,38 @@ CEILINGS = {
     "inf": "infinity count",
     "nonfinite": "count of non-finite mismatches",
 }
+ENVELOPE_KEYS = ("layout", "count", "masks", "outputs")
+_VERSION = 3
 _DIGITS = 4
+_HOW_TO_RENEW = {"blessed": "--snapshot-update", "listed": "`d4r known-failures`"}
+
+Bands = Mapping[int, float]  # as in `Errors.bands`
+
+
+def allowed_error(bands: Bands, band: int) -> float:
+    own = bands.get(band, 0)
+    if own >= math.ldexp(FAR, band):  # spares a search of up to 2,000 bands
+        return own
+    carried = (math.ldexp(error, min(band - other, 0)) for other, error in bands.items())
+    return min(max(carried, default=0), math.ldexp(FAR, band))
+
+
+def _needed(bands: Bands) -> dict[int, float]:
+    """Without the bands whose error the others allow, so that plain rounding takes few lines."""
+    kept = dict(bands)
+    for band, error in bands.items():
+        del kept[band]
+        if error > math.ldexp(FAR, band) or error > allowed_error(kept, band):
+            kept[band] = error
+    return kept
+
+
+def _band_name(band: int) -> str:
+    return "0" if band == ZERO_BAND else f"2^{band}"
+
+
+def _rounded(value: float, rounding: str) -> float:
+    return float(Context(_DIGITS, rounding).create_decimal(repr(value)))
 
 
 @dataclass(frozen=True)
@@ -44,6 +85,8 @@ class Bounds:
     nonfinite_bits: str = ""
     # With no type: how many bytes differ, of how many changed ones. They are for the reader.
     counts: tuple[int, int] | None = field(default=None, compare=False)
+    bands: Bands | None = None  # None before version 3
+    far: int = 0
 
     @classmethod
     def of(cls, difference: Difference) -> "Bounds":
@@ -54,19 +97,20 @@ class Bounds:
         limits = {name: getattr(errors, name, 0) for name in CEILINGS}
         limits["psnr"] = errors.psnr if errors else math.inf
         mask = difference.written.mask if difference.written else ""
-        return cls(difference.bits, limits, mask, difference.nonfinite_bits)
+        bands, far = (_needed(errors.bands), errors.far) if errors else ({}, 0)
+        return cls(difference.bits, limits, mask, difference.nonfinite_bits, bands=bands, far=far)
 
     def widened(self) -> "Bounds":
         """To four digits, so that the file reads well and does not hang on a last bit."""
         limits = dict(self.limits)
         for name, value in limits.items():
             if isinstance(value, float):
-                rounding = ROUND_FLOOR if name == "psnr" else ROUND_CEILING
-                limits[name] = float(Context(_DIGITS, rounding).create_decimal(repr(value)))
-        return replace(self, limits=limits)
+                limits[name] = _rounded(value, ROUND_FLOOR if name == "psnr" else ROUND_CEILING)
+        bands = self.bands and {n: _rounded(each, ROUND_CEILING) for n, each in self.bands.items()}
+        return replace(self, limits=limits, bands=bands)
 
     def breaches(self, now: "Bounds", limit_is: str) -> Iterator[str]:
-        """`limit_is` says how the limits came about, as "blessed" does."""
+        """`limit_is` says how the limits came about: "blessed" or "listed"."""
         if now.mask != self.mask:
             yield f"other texels are written than when it was {limit_is}"
         if not (self.limits and now.limits):
@@ -83,6 +127,33 @@ class Bounds:
         psnr = now.limits["psnr"]
         if psnr < self.limits["psnr"]:
             yield f"PSNR {psnr:.2f} dB is below the {limit_is} {self.limits['psnr']} dB"
+        yield from self._element_breaches(now, limit_is)
+
+    def _element_breaches(self, now: "Bounds", limit_is: str) -> Iterator[str]:
+        assert now.bands is not None
+        if self.bands is None:
+            # One step of rounding is the only old limit that holds each element to its own size.
+            if now.bits != self.bits and (self.limits["max_ulp"] > 1 or now.far):
+                yield (
+                    f"its bits changed, and the limits that an earlier release {limit_is} do not "
+                    "bound each element by its own size. If the new output is right, renew them "
+                    f"with {_HOW_TO_RENEW[limit_is]}"
+                )
+            return
+        for band in sorted(now.bands, reverse=True):
+            error = now.bands[band]
+            allowed = allowed_error(self.bands, band)
+            if error > allowed:
+                yield (
+                    f"an element of magnitude {_band_name(band)} is off by {error:.6g}, above the "
+                    f"{limit_is} {allowed:.6g} for that magnitude"
+                )
+                break
+        if now.far > self.far:
+            yield (
+                f"count of errors over 1/{1 / FAR:g} of their element's size {now.far:,} is above "
+                f"the {limit_is} {self.far:,}"
+            )
 
 
 @dataclass(frozen=True)
@@ -111,6 +182,11 @@ class Envelope:
             else:
                 reasons.append(f"{title} differs, and did not when it was {limit_is}")
         return reasons
+
+    def is_stored_as(self, stored: "Envelope | None") -> bool:
+        """Whether `stored` says the same, if only in an earlier version's terms."""
+        old = {key: replace(each, bands=None, far=0) for key, each in self.outputs.items()}
+        return stored in (self, replace(self, outputs=old))
 
     def holds(self, comparison: Comparison) -> bool:
         """Whether these are the very bits that it was drawn around."""
@@ -147,7 +223,7 @@ def _same_layout(then: tuple[str, ...], now: tuple[str, ...]) -> bool:
 
 
 def changed_limits(old: Envelope | None, new: Envelope) -> tuple[tuple[str, ...], ...]:
-    """A row for each limit that an update changes: the output, the limit, its old and new value."""
+    """For each limit that an update changes: the output, the limit, its old and its new value."""
     was = _limits(old) if old else {}
     now = _limits(new)
     changed = [key for key in was | now if was.get(key) != now.get(key)]
@@ -159,12 +235,12 @@ def _limits(envelope: Envelope) -> dict[tuple[str, str], str]:
     limits = {(key, "mask"): mask for key, mask in envelope.masks.items()}
     for key, bounds in envelope.outputs.items():
         limits |= {(key, name): f"{value:g}" for name, value in bounds.limits.items() if value}
+        if bounds.far:
+            limits[key, "far"] = str(bounds.far)
+        for band, error in (bounds.bands or {}).items():
+            limits[key, f"max_abs at {_band_name(band)}"] = f"{error:g}"
         limits[key, "bits"] = bounds.bits
     return limits
-
-
-ENVELOPE_KEYS = ("layout", "count", "masks", "outputs")
-_LIMITS = (*CEILINGS, "psnr")
 
 
 def envelope_to_plain(envelope: Envelope) -> dict[str, Any]:
@@ -178,6 +254,13 @@ def envelope_to_plain(envelope: Envelope) -> dict[str, Any]:
 
 def _to_plain(bounds: Bounds) -> dict[str, Any]:
     plain: dict[str, Any] = dict(bounds.limits)
+    if bounds.bands is not None:
+        plain["far"] = bounds.far
+        plain["bands"] = [
+            # The number first, so that a cut through it leaves the band without its magnitude.
+            {"max_abs": bounds.bands[band], "magnitude": _band_name(band)}
+            for band in sorted(bounds.bands, reverse=True)
+        ]
     if bounds.counts:
         plain["differing_bytes"], plain["changed_bytes"] = bounds.counts
     if bounds.mask:
@@ -188,36 +271,92 @@ def _to_plain(bounds: Bounds) -> dict[str, Any]:
     return plain | {"bits": bounds.bits}
 
 
-def parse_envelope(root: Table) -> Envelope:
-    tables = root.table("outputs")
-    outputs = {key: _parse_bounds(tables.table(key)) for key in tables}
-    if root.integer("count") != len(outputs):
-        raise root.error("count", f"the file has {counted(len(outputs), 'output')}. Is it cut off?")
-    masks = root.table("masks")
-    return Envelope(root.texts("layout"), outputs, {key: masks.text(key) for key in masks})
+_Limit = int | float | Literal["inf", "-inf"]  # the strings are as a JSON report spells them
 
 
-def _parse_bounds(table: Table) -> Bounds:
-    table.only(*_LIMITS, "bits", "mask", "nonfinite_bits", "differing_bytes", "changed_bytes")
-    limits = {}
-    if any(name in table for name in _LIMITS):
-        limits = {name: _limit(table, name) for name in _LIMITS}
-    return Bounds(
-        bits=table.text("bits"),
-        limits=limits,
-        mask=table.text("mask", ""),
-        nonfinite_bits=table.text("nonfinite_bits", ""),
-    )
+class _BandTable(Schema):
+    magnitude: Annotated[str, msgspec.Meta(pattern=r"^(0|2\^-?[0-9]{1,4})$")]
+    max_abs: _Limit
+
+    @property
+    def band(self) -> int:
+        return ZERO_BAND if self.magnitude == "0" else int(self.magnitude.removeprefix("2^"))
 
 
-def _limit(table: Table, name: str) -> float:
-    value = table.value(name)
-    if value in ("inf", "-inf"):  # as a JSON report spells them
-        return float(value)
-    number = table.number(name)
+class _OutputTable(Schema):
+    bits: str
+    mask: str = ""
+    nonfinite_bits: str = ""
+    differing_bytes: Whole = 0
+    changed_bytes: Whole = 0
+    max_abs: _Limit | None = None
+    max_ulp: _Limit | None = None
+    share: _Limit | None = None
+    nan: _Limit | None = None
+    inf: _Limit | None = None
+    nonfinite: _Limit | None = None
+    psnr: _Limit | None = None
+    far: Whole = 0
+    bands: tuple[_BandTable, ...] | None = None
+
+    def bounds(self, place: Place) -> Bounds:
+        given = {name: getattr(self, name) for name in (*CEILINGS, "psnr")}
+        limits = {}
+        if any(value is not None for value in given.values()):
+            limits = {name: _limit(value, place.at(name)) for name, value in given.items()}
+        bands = None
+        if self.bands is not None:
+            bands = {each.band: _limit(each.max_abs, place.at("bands")) for each in self.bands}
+        return Bounds(self.bits, limits, self.mask, self.nonfinite_bits, bands=bands, far=self.far)
+
+
+def _limit(value: float | str | None, place: Place) -> float:
+    if value is None:
+        raise place.error("missing. Add it.")
+    number = float(value) if isinstance(value, str) else value
     if math.isnan(number):
-        raise table.error(name, "a limit of nan would let everything through")
+        raise place.error("a limit of nan would let everything through")
     return number
+
+
+class _EnvelopeTable(Schema):
+    count: Whole
+    layout: tuple[str, ...] = ()
+    masks: dict[str, str] = msgspec.field(default_factory=dict)
+    outputs: dict[str, _OutputTable] = msgspec.field(default_factory=dict)
+
+    def envelope(self, place: Place) -> Envelope:
+        outputs = {key: each.bounds(place.at("outputs", key)) for key, each in self.outputs.items()}
+        if self.count != len(outputs):
+            found = counted(len(outputs), "output")
+            raise place.at("count").error(f"the file has {found}. Is it cut off?")
+        return Envelope(self.layout, outputs, self.masks)
+
+
+class _EnvelopeFile(_EnvelopeTable):
+    """Its labels are for the reader and for --d4r-prune. Only the file's name finds it."""
+
+    version: int = _VERSION
+    kernel: str = ""
+    sequence: int = 0
+    profile: str = ""
+    source: str = ""
+
+
+def parse_envelope(data: Mapping[str, Any], place: Place) -> Envelope:
+    """From the `ENVELOPE_KEYS` of a table. The caller answers for its other keys."""
+    own = {key: data[key] for key in ENVELOPE_KEYS if key in data}
+    return convert(own, _EnvelopeTable, place).envelope(place)
+
+
+def _read_file(text: str, source: object) -> _EnvelopeFile:
+    data = parse_toml(text, source)
+    check_version(data, _VERSION, Place(str(source)))
+    return convert(data, _EnvelopeFile, Place(str(source)))
+
+
+def read_envelope(text: str, source: object) -> Envelope:
+    return _read_file(text, source).envelope(Place(str(source)))
 
 
 def launch_digest(launch: Launch, *, with_expected: bool = True) -> str:
@@ -268,9 +407,6 @@ def _wider_facts(launch: Launch) -> str:
     return repr(facts)
 
 
-_VERSION = 2
-
-
 class EnvelopeFolder:
     def __init__(self, folder: Path, texts: Mapping[str, str]) -> None:
         """`texts` is keyed by name, which is `PROFILE/FILE`."""
@@ -311,7 +447,16 @@ class EnvelopeFolder:
         stem = envelope_stem(launch.kernel, launch.sequence, profile)
         return f"{stem}-{launch_digest(launch)[:16]}{SUFFIX}"
 
-    def revised(self, launch: Launch, profile: str, envelope: Envelope) -> tuple[str, str]:
+    def source_of(self, name: str) -> str:
+        """The capture or recipe that a file was blessed for. Empty if the file does not say."""
+        try:
+            return _read_file(self.texts[name], name).source
+        except InputError:
+            return ""
+
+    def revised(
+        self, launch: Launch, profile: str, envelope: Envelope, source: str = ""
+    ) -> tuple[str, str]:
         """The name and the new text of a launch's file. The text is empty if the file can go."""
         from pytest_d4r.support.toml_edits import comments_in, revise
 
@@ -319,7 +464,13 @@ class EnvelopeFolder:
         old = self.texts.get(name, "")
         if not (envelope.outputs or envelope.masks or comments_in(old)):
             return name, ""
-        labels = {"kernel": launch.kernel, "sequence": launch.sequence, "profile": profile}
+        labels: dict[str, object] = {
+            "kernel": launch.kernel,
+            "sequence": launch.sequence,
+            "profile": profile,
+        }
+        if source:
+            labels["source"] = source
         return name, revise(old, {"version": _VERSION, **labels, **envelope_to_plain(envelope)})
 
     def write(self, name: str, text: str) -> None:
@@ -332,13 +483,6 @@ class EnvelopeFolder:
             path.unlink(missing_ok=True)
         except OSError as error:
             raise UsageError(f"cannot remove {path}: {reason(error)}") from None
-
-
-def read_envelope(text: str, source: object) -> Envelope:
-    root = Table.parse(text, source)
-    root.check_version(_VERSION)
-    root.only("version", "kernel", "sequence", "profile", *ENVELOPE_KEYS)
-    return parse_envelope(root)
 
 
 def envelope_stem(kernel: str, sequence: int, profile: str) -> str:

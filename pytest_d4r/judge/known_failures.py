@@ -10,9 +10,10 @@ from typing import Any
 from pytest_d4r.judge.envelopes import ENVELOPE_KEYS, Envelope, envelope_to_plain, parse_envelope
 from pytest_d4r.judge.evidence import Evidence, KnownFailure
 from pytest_d4r.judge.words import FAILING_STATES, State
+from pytest_d4r.support.schema import Place
 from pytest_d4r.support.tables import Table
 
-VERSION = 2
+VERSION = 3
 KIND = "known-failures"
 _STATES = {state.value: state for state in FAILING_STATES}
 _LEADING_VERDICT = re.compile(rf"({'|'.join(_STATES)})\b")
@@ -61,7 +62,8 @@ def parse_pin(entry: Table, reason: str) -> KnownFailure:
     state = entry.choice("verdict", _STATES)
     if state is State.REGRESSED:
         entry.only("reason", "verdict", *ENVELOPE_KEYS)
-        return KnownFailure(reason or state, state, envelope=parse_envelope(entry))
+        envelope = parse_envelope(entry.data, Place(entry.source, entry.place))
+        return KnownFailure(reason or state, state, envelope=envelope)
     entry.only("reason", "verdict", "error")
     return KnownFailure(reason or state, state, error=entry.text("error", ""))
 

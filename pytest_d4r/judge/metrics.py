@@ -7,7 +7,7 @@ pieces that stay in cache, and merges the `Errors` of the pieces.
 
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cache, reduce
@@ -59,6 +59,13 @@ def grades(element: Element, expected: Array, actual: Array, tolerance: Toleranc
     return graded
 
 
+def relative_errors(errors: Array, magnitudes: Array) -> Array:
+    """Each as a share of its element's expected magnitude, and at most 1. No error gives 0."""
+    with np.errstate(all="ignore"):
+        shares: Array = np.minimum(errors / np.maximum(magnitudes, math.ulp(0)), 1)
+    return shares
+
+
 def finite_order(element: Element, expected: Array, old: Array, new: Array) -> Array:
     """1 where `new` is further from `expected` than `old`, -1 where it is nearer, and else 0."""
     by_steps = _order(element.steps(expected, old), element.steps(expected, new))
@@ -94,6 +101,8 @@ def _exact_distance(first: Array, second: Array) -> tuple[Array, Array]:
 
 GRANULE = 1024  # elements to each flag of `Metrics.granules`
 ULP_BUCKETS = 65  # bucket n counts distances of n binary digits
+ZERO_BAND = -1075  # below the exponent of the least double
+FAR = 2**-7  # an error above this share of an element's size is more than rounding
 _PIECE = 1 << 18  # elements whose temporaries stay in cache
 _SHARE = 2 * _PIECE  # for one thread
 _WORTH_A_HISTOGRAM = 1 << 17
@@ -125,6 +134,9 @@ class Errors:
     nonfinite: int  # differing pairs in which either value is not finite
     payloads: int  # of those, the pairs of two NaNs
     beyond_tolerance: int
+    relative: float  # the sum of `relative_errors` beyond tolerance, with 1 for an infinite one
+    far: int  # finite pairs that are off by more than `FAR`
+    bands: Mapping[int, float]  # by n, the largest error where 2^n <= |expected| < 2^(n+1)
     ulp_histogram: Array
     worst: Worst
 
@@ -289,6 +301,11 @@ def _errors(
         scaled = error if unit == 1 else error / unit
         squares = scaled * scaled if weights is None else scaled * scaled * weights
         squared = float(squares.sum())
+    relative = relative_errors(error, magnitudes)
+    far = count(relative > FAR)
+    if tolerance:
+        relative *= beyond
+    relative_sum = float(relative.sum() if weights is None else relative @ weights)
     return Errors(
         measured=int(expected.size if weights is None else weights.sum()),
         differing=count(differs),
@@ -298,10 +315,23 @@ def _errors(
         unit=unit,
         peak=1.0 if element.scale != 1 else float(magnitudes.max()),
         beyond_tolerance=count(beyond),
+        relative=relative_sum + counts["nonfinite"] - counts["payloads"],
+        far=far,
+        bands=_bands(error, magnitudes),
         ulp_histogram=histogram,
         worst=_worst(expected, actual, badness, differs, beyond),
         **counts,
     )
+
+
+def _bands(errors: Array, magnitudes: Array) -> dict[int, float]:
+    """Only those that have an error."""
+    # `frexp` gives an exponent that is 1 too high, and that of 0.5 for a zero.
+    slots = np.frexp(magnitudes)[1] - (1 + ZERO_BAND)
+    slots *= magnitudes > 0
+    largest = np.zeros(slots.max() + 1)
+    np.maximum.at(largest, slots, errors)
+    return {int(slot) + ZERO_BAND: float(largest[slot]) for slot in np.flatnonzero(largest)}
 
 
 def _worst(expected: Array, actual: Array, badness: Array, differs: Array, beyond: Array) -> Worst:
@@ -333,7 +363,10 @@ def _merge(parts: list[Errors]) -> Errors:
     merged: dict[str, Any] = {
         name: (max if name in largest else sum)([getattr(part, name) for part in parts])
         for name in Errors.__dataclass_fields__
+        if name != "bands"
     }
+    # Sorted, so that the largest error of each band comes last and stays.
+    merged["bands"] = dict(sorted(band for part in parts for band in part.bands.items()))
     erring = [part for part in parts if part.squared]
     merged["unit"] = max((part.unit for part in erring), default=1.0)
     merged["squared"] = sum(part.squared * (part.unit / merged["unit"]) ** 2 for part in erring)

@@ -1,7 +1,7 @@
 """How each element's error moved from a baseline to a candidate.
 
 Totals hide faults: one huge error absorbs many others, and an improvement pays for a new fault.
-So nothing is summed here, and elements are only counted.
+So elements are only counted. The size of the rises ranks a failure, and never decides one.
 """
 
 import math
@@ -10,14 +10,15 @@ from dataclasses import dataclass, fields, replace
 
 import numpy as np
 
-from pytest_d4r.judge.differences import MovementResult
-from pytest_d4r.judge.metrics import Grade, distances, finite_order, grades
+from pytest_d4r.judge.differences import Flaw, MovementResult
+from pytest_d4r.judge.metrics import Grade, distances, finite_order, grades, relative_errors
 from pytest_d4r.judge.outputs import values_at
 from pytest_d4r.judge.parts import (
     Part,
     Produced,
     SurfacePart,
     expected_raw,
+    is_as_before,
     mask_digest,
     parts,
     same_bits,
@@ -43,6 +44,9 @@ class Movement:
     mask: str = ""  # the candidate's, if it dropped any
     largest_rise: float = 0  # as a share of that element's magnitude, or of a typical one
     place: str = ""  # of that rise
+    wrong_share: float = 0  # these three as in `MovementResult`
+    relative_error: float = 0
+    flaw: Flaw = Flaw.NONE
 
 
 @dataclass(frozen=True)
@@ -65,14 +69,14 @@ def movements(launch: Launch, baseline: Produced, candidate: Produced) -> tuple[
         if not changed.size:
             continue
         if part.element:
-            found.append(_typed(part, part.element, expected, old, new, changed))
-        elif same_bits(expected, new.bits):
-            found.append(Movement(part.key, part.title, fell=changed.size))
+            movement = _typed(part, part.element, expected, old, new, changed)
         else:
-            # A byte that came right may belong to a number that moved away.
-            index = int(changed[0])
-            place = values_at(part, index, expected=expected, baseline=old.bits, candidate=new.bits)
-            found.append(Movement(part.key, part.title, unranked=changed.size, place=place))
+            movement = _untyped(part, expected, old, new, changed)
+        if worse := movement.rose + movement.unranked:
+            movement = replace(movement, wrong_share=worse / _measured(part, expected, old, new))
+            if movement.dropped or (part.source.before and is_as_before(part, new.bits)):
+                movement = replace(movement, flaw=Flaw.UNWRITTEN)
+        found.append(movement)
     return tuple(found)
 
 
@@ -97,11 +101,32 @@ def _changed(old: Elements, new: Elements) -> Array:
     return np.flatnonzero(old.bits != new.bits)
 
 
+def _measured(part: Part, expected: Array, old: Elements, new: Elements) -> int:
+    """All of a surface. Of memory, the elements that the capture or either side changed."""
+    if isinstance(part, SurfacePart):
+        return expected.size
+    before = part.bits(part.source.before.array)
+    changed = (expected != before) | (old.bits != before) | (new.bits != before)
+    return int(np.count_nonzero(changed))
+
+
+def _untyped(part: Part, expected: Array, old: Elements, new: Elements, changed: Array) -> Movement:
+    if same_bits(expected, new.bits):
+        return Movement(part.key, part.title, fell=changed.size)
+    # A byte that came right may belong to a number that moved away.
+    index = int(changed[0])
+    place = values_at(part, index, expected=expected, baseline=old.bits, candidate=new.bits)
+    movement = Movement(part.key, part.title, unranked=changed.size, place=place)
+    return replace(movement, relative_error=1, flaw=Flaw.UNTYPED)
+
+
 def _typed(
     part: Part, element: Element, expected: Array, old: Elements, new: Elements, changed: Array
 ) -> Movement:
     rose = 0
     fell = 0
+    relative = 0.0
+    flaw = Flaw.NONE
     worst = (-math.inf, 0)  # a rise, and its index
     typical = _typical_magnitude(element, expected)
     for start in range(0, changed.size, _PIECE):
@@ -109,8 +134,12 @@ def _typed(
         order, rises = rank(part, element, expected, old, new, indexes)
         rose += int(np.count_nonzero(order > 0))
         fell += int(np.count_nonzero(order < 0))
+        magnitudes = _magnitudes(element, expected[indexes])
+        relative += float(relative_errors(rises.clip(0), magnitudes)[order > 0].sum())
+        if np.isinf(rises[order > 0]).any():
+            flaw = Flaw.NONFINITE
         # One step of a huge value is no large fault, and nor is a tiny value in place of a zero.
-        scales = np.maximum(_magnitudes(element, expected[indexes]), typical)
+        scales = np.maximum(magnitudes, typical)
         with np.errstate(over="ignore"):
             rises = np.where(order > 0, rises / scales, -math.inf)
         if rises.max() > worst[0]:
@@ -126,6 +155,7 @@ def _typed(
             place += ", as it was not written"
         if dropped := int(np.count_nonzero(new.unwritten & ~old.unwritten)):
             movement = replace(movement, dropped=dropped, mask=mask_digest(new.unwritten))
+    movement = replace(movement, relative_error=relative / rose, flaw=flaw)
     return replace(movement, largest_rise=rise, place=place)
 
 

@@ -10,7 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
-from pytest_d4r.judge.differences import OutputResult
+from pytest_d4r.judge.differences import Flaw, OutputResult
 from pytest_d4r.judge.metrics import GRANULE, Errors, Metrics, measure, nonfinite_mismatches
 from pytest_d4r.judge.parts import (
     BYTES,
@@ -46,6 +46,7 @@ class Written:
     elements: int
     total: int
     mask: str
+    missed: int  # unwritten elements for which the capture holds something other than zero
 
 
 @dataclass(frozen=True)
@@ -129,9 +130,9 @@ def _compare_surface(part: SurfacePart, produced: Produced) -> Difference | None
     indexes = None  # of the elements that are measured, if those are not all
     if not part.source.before and (differs & (actual == 0)).any():
         untouched = unwritten(part, produced)
-        if (differs & untouched).any():
+        if missed := int(np.count_nonzero(differs & untouched)):
             indexes = np.flatnonzero(~untouched)
-            written = Written(indexes.size, actual.size, mask_digest(untouched))
+            written = Written(indexes.size, actual.size, mask_digest(untouched), missed)
             lines.append(f"never written: {extent(part, differs & untouched)}")
             differs &= ~untouched
     want = expected.reshape(-1) if indexes is None else expected.take(indexes)
@@ -261,6 +262,7 @@ def _output_result(difference: Difference, how_to_type: str) -> OutputResult:
         places=difference.places,
         figures=_figures(difference, how_to_type),
     )
+    result = _with_measure(result, difference)
     if written := difference.written:
         result = replace(result, written=written.elements, total=written.total)
     if errors:
@@ -276,6 +278,26 @@ def _output_result(difference: Difference, how_to_type: str) -> OutputResult:
             nonfinite=errors.nonfinite,
         )
     return result
+
+
+def _with_measure(result: OutputResult, difference: Difference) -> OutputResult:
+    errors = difference.errors
+    written = difference.written
+    missed = written.missed if written else 0
+    wrong = missed + (errors.beyond_tolerance if errors else 0)
+    if not wrong:
+        return result
+    flaw = Flaw.NONE
+    relative_error = (missed + (errors.relative if errors else 0)) / wrong
+    if not difference.part.element:
+        flaw = Flaw.UNTYPED
+        relative_error = 1
+    if errors and errors.infinite:
+        flaw = Flaw.NONFINITE
+    if written or difference.wrote_nothing:
+        flaw = Flaw.UNWRITTEN
+    share = wrong / (errors.measured if errors and not written else difference.actual.size)
+    return replace(result, wrong_share=share, relative_error=relative_error, flaw=flaw)
 
 
 def _figures(difference: Difference, how_to_type: str) -> tuple[str, ...]:

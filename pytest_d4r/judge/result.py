@@ -8,9 +8,6 @@ from typing import Any
 from pytest_d4r.judge.differences import MovementResult, OutputResult
 from pytest_d4r.judge.words import Direction, Outcome, State
 
-_DIRECTIONS = ["", *Direction]
-_STATES = ["", *State]
-
 
 @dataclass(frozen=True)
 class CodeResult:
@@ -87,12 +84,6 @@ class Result:
     @property
     def has_failed(self) -> bool:
         return self.outcome == Outcome.FAIL
-
-    @property
-    def severity(self) -> tuple[bool, int, int, float, str]:
-        """Sorts the worst first."""
-        direction = _DIRECTIONS.index(self.direction)
-        return not self.has_failed, direction, _STATES.index(self.state), self.psnr, self.id
 
     @property
     def was_compared(self) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from pytest_d4r.errors import InputError
+from pytest_d4r.judge.ranking import worst_first
 from pytest_d4r.judge.result import Result
 
 VERSION = 1
@@ -34,7 +35,7 @@ class Gallery:
         self._bytes = 0
 
     def add(self, result: Result, pictures: Mapping[str, Any]) -> None:
-        rank = _Rank(result.severity, result.test)
+        rank = _Rank(worst_first(result), result.test)
         self._forget(result.test)  # a test that is run again brings new pictures
         if self._cutoff and rank > self._cutoff:
             self.dropped.add(result.test)
@@ -61,7 +62,7 @@ class Gallery:
         for plain in plains:
             _check(plain)
             for test in by_test.keys() & plain["dropped"]:
-                gallery._drop(_Rank(by_test[test].severity, test))
+                gallery._drop(_Rank(worst_first(by_test[test]), test))
             for test in by_test.keys() & plain["kept"]:
                 gallery.add(by_test[test], plain["kept"][test])
         return gallery

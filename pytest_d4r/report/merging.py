@@ -8,6 +8,7 @@ from typing import Any
 
 from pytest_d4r.errors import InputError
 from pytest_d4r.judge.conclude import Ending, conclude
+from pytest_d4r.judge.ranking import worst_first
 from pytest_d4r.judge.result import Result, in_order
 from pytest_d4r.judge.rules import Asked, Supply
 from pytest_d4r.report.documents import JSON_VERSION, Report, ShardFacts
@@ -122,5 +123,5 @@ def _result(plain: dict[str, Any]) -> Result:
             if isinstance(output[name], str):
                 output[name] = float(output[name])
     result = Result.from_plain(plain)
-    _ = result.severity  # raises on a word that is no verdict
+    worst_first(result)  # raises on a word that is no verdict
     return result

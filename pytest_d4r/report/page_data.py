@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from pytest_d4r.judge.ranking import worst_first
 from pytest_d4r.judge.result import CodeResult, Result
 from pytest_d4r.report import code, extras, text
 from pytest_d4r.report.documents import Report
@@ -17,8 +18,8 @@ def page_data(report: Report, without_room: Collection[str]) -> dict[str, Any]:
     """`without_room` has the tests whose pictures were left out."""
     results = report.results
     addresses = _addresses(results)
-    worst_first = sorted(range(len(results)), key=lambda number: _severity(results[number]))
-    ranks = {number: rank for rank, number in enumerate(worst_first)}
+    order = sorted(range(len(results)), key=lambda number: _severity(results[number]))
+    ranks = {number: rank for rank, number in enumerate(order)}
     has_profiles = len({result.profile for result in results}) > 1
     launches = []
     for number, result in enumerate(results):
@@ -42,7 +43,7 @@ def page_data(report: Report, without_room: Collection[str]) -> dict[str, Any]:
         "isCompileOnly": report.is_compile_only,
         "problems": _problems(report),
         "warnings": text.gate_warnings(results),
-        "failures": _failures(results, worst_first),
+        "failures": _failures(results, order),
         "remarks": report.remarks,
         "devices": report.devices,
         "notes": text.note_counts(results),
@@ -54,7 +55,7 @@ def page_data(report: Report, without_room: Collection[str]) -> dict[str, Any]:
 
 
 def _severity(result: Result) -> tuple[Any, ...]:
-    return *result.severity, result.test
+    return *worst_first(result), result.test
 
 
 def _verdict(result: Result) -> str:
@@ -75,10 +76,10 @@ def _problems(report: Report) -> list[str]:
     return problems
 
 
-def _failures(results: Sequence[Result], worst_first: Sequence[int]) -> list[dict[str, Any]]:
+def _failures(results: Sequence[Result], order: Sequence[int]) -> list[dict[str, Any]]:
     """For each verdict that failed a test: how many, and the number of the worst launch."""
     numbers = defaultdict(list)
-    for number in worst_first:
+    for number in order:
         if results[number].has_failed:
             numbers[_verdict(results[number])].append(number)
     return [

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from pytest_d4r.judge.differences import MovementResult, OutputResult
+from pytest_d4r.judge.ranking import worst_first
 from pytest_d4r.judge.result import Result
 from pytest_d4r.judge.words import FAILING_STATES, Direction, State
 from pytest_d4r.report import code, extras
@@ -141,7 +142,7 @@ def notable(results: Sequence[Result]) -> list[Result]:
         return matches and result.direction in ("", Direction.SAME) and not result.tag
 
     shown = [result for result in results if result.has_failed or not is_quiet(result)]
-    return sorted(shown, key=lambda result: result.severity)
+    return sorted(shown, key=worst_first)
 
 
 def shown_id(result: Result) -> str:

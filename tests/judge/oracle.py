@@ -182,6 +182,46 @@ def direction(counts):
     return "closer" if counts["fell"] else "same"
 
 
+def band(size):
+    """The largest power of two that is no larger. A double rounds 64-bit integers, and so do we."""
+    size = Fraction(float(size))
+    if not size:
+        return 0
+    power = Fraction(2) ** (size.numerator.bit_length() - size.denominator.bit_length())
+    return power if power <= size else power / 2
+
+
+def finite_errors(type_name, pairs):
+    """The (band, error) of each pair of numbers that are apart."""
+    numbers = ((value(type_name, expected), value(type_name, got)) for expected, got in pairs)
+    return {
+        (band(abs(want)), abs(got - want))
+        for want, got in numbers
+        if is_finite(want) and is_finite(got) and want != got
+    }
+
+
+def is_like(new, blessed, room):
+    """Whether a blessed error, times `room`, excuses a new one. Both are (band, error)."""
+    (new_band, new_error), (old_band, old_error) = new, blessed
+    if new_error > old_error * room:
+        return False
+    is_rounding = new_error * 128 <= new_band
+    return new_band == old_band or (
+        is_rounding and new_error * old_band <= old_error * room * new_band
+    )
+
+
+def relative_error(type_name, expected, actual):
+    grade, distance = error(type_name, expected, actual)
+    if (grade, distance) == INFINITE:
+        return 1
+    if not distance:
+        return 0
+    size = abs(value(type_name, expected))
+    return distance / size if distance < size else 1
+
+
 def figures(type_name, pairs, allowance=None):
     """What an envelope limits, of the (expected, actual) pairs that are measured."""
     pairs = Counter(pairs)
@@ -194,6 +234,7 @@ def figures(type_name, pairs, allowance=None):
         found["inf"] += times if got in INFINITIES else 0
         if error(type_name, expected, actual, allowance) != ZERO:
             found["beyond_tolerance"] += times
+            found["relative"] += times * relative_error(type_name, expected, actual)
         if is_finite(want):
             found["peak"] = max(found["peak"], abs(want))
         if is_finite(want) and is_finite(got):
@@ -201,6 +242,7 @@ def figures(type_name, pairs, allowance=None):
             found["max_ulp"] = max(found["max_ulp"], steps(type_name, expected, actual))
             if expected != actual:
                 found["digits", steps(type_name, expected, actual).bit_length()] += times
+            found["far"] += times if abs(got - want) * 128 > abs(want) else 0
             found["squared"] += times * (got - want) ** 2
         elif expected != actual:
             found["nonfinite"] += times
@@ -209,6 +251,7 @@ def figures(type_name, pairs, allowance=None):
         found["peak"] = 1
     if pairs:
         found["share"] = Fraction(found["differing"], found["measured"])
+    found["errors"] = finite_errors(type_name, pairs)
     found["psnr"] = _psnr(found)
     return found
 

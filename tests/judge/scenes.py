@@ -225,13 +225,13 @@ class Scene:
 
 def stored_envelope(envelope):
     """It as the product reads it from its file, and the file's tables."""
-    text = tomli_w.dumps({"version": 2, **envelope_to_plain(envelope)})
+    text = tomli_w.dumps({"version": 3, **envelope_to_plain(envelope)})
     return read_envelope(text, "a test"), tomllib.loads(text)
 
 
 def stored_failure(evidence):
     """The known failure that pins it, as the product reads it from its file, and its tables."""
     entry = {"reason": "a bug", **pin_to_plain(pin_of(evidence))}
-    text = tomli_w.dumps({"version": 2, "profiles": {"cpu": {"launch": entry}}})
+    text = tomli_w.dumps({"version": 3, "profiles": {"cpu": {"launch": entry}}})
     known = KnownFailures.parse(Table.parse(text, "a test")).find("cpu", "launch")
     return known, tomllib.loads(text)["profiles"]["cpu"]["launch"]

@@ -82,7 +82,7 @@ def test_an_envelope_pins_which_texels_are_written():
     assert breaches(scene, [[5, 5, UNWRITTEN]], [[5, UNWRITTEN, 5]]) == [
         "other texels are written than when it was blessed"
     ]
-    assert len(breaches(scene, [[5, 5, UNWRITTEN]], [[5, 6, UNWRITTEN]])) == 4
+    assert len(breaches(scene, [[5, 5, UNWRITTEN]], [[5, 6, UNWRITTEN]])) == 6
 
 
 def test_a_mask_that_was_blessed_with_no_gate_holds_in_one():

@@ -263,19 +263,6 @@ def test_a_result_survives_the_way_from_a_worker():
     assert (received.outputs[0].psnr, received.baseline_outputs[0].psnr) == (3, 4)
 
 
-def test_results_sort_with_the_worst_first():
-    worst_first = [
-        result("f", "failed", state="regressed", direction="further"),
-        result("e", "failed", state="error", direction="new error"),
-        result("d", state="regressed", direction="closer", outputs=(output(90), output(10))),
-        result("c", state="regressed", direction="closer", outputs=(output(20),)),
-        result("a", direction="closer"),
-        result("b", direction="closer"),
-    ]
-    worst_last = worst_first[::-1]
-    assert sorted(worst_last, key=lambda each: each.severity) == worst_first
-
-
 def test_results_can_be_put_in_the_order_of_their_captures():
     ordered = [result(sequence=9), result(sequence=10), result(source="/in/two")]
     assert in_order(ordered[::-1]) == ordered

@@ -18,8 +18,8 @@ from tests.judge.chance import EFFORT, SUBJECTS, Chance, edges, scenes
 from tests.judge.oracle import INFINITE, UNWRITTEN, Allowance
 from tests.judge.scenes import Span, stored_envelope, stored_failure
 
-COUNTS = ("measured", "differing", "max_ulp", "nan", "inf", "nonfinite", "payloads")
-CEILINGS = ("max_abs", "max_ulp", "share", "nan", "inf", "nonfinite")
+COUNTS = ("measured", "differing", "max_ulp", "nan", "inf", "nonfinite", "payloads", "far")
+CEILINGS = ("max_abs", "max_ulp", "share", "nan", "inf", "nonfinite", "far")
 
 
 class Truth:
@@ -64,6 +64,10 @@ def assert_figures(errors, figures, context=None):
         assert getattr(errors, name) == figures[name], (name, context)
     assert errors.max_abs == pytest.approx(as_double(figures["max_abs"]), rel=1e-12, abs=0), context
     assert errors.ulp_histogram.tolist() == [figures["digits", n] for n in range(65)], context
+    assert errors.relative == pytest.approx(float(figures["relative"]), rel=1e-12, abs=0), context
+    largest = {float(band): as_double(error) for band, error in sorted(figures["errors"])}
+    bands = {math.ldexp(1, band): error for band, error in errors.bands.items()}
+    assert bands == pytest.approx(largest, rel=1e-12, abs=0), context
     if has_psnr(figures):
         assert errors.psnr == pytest.approx(figures["psnr"], abs=1e-6), context
 
@@ -85,6 +89,10 @@ def is_outside(limits, then, now, slack):
         if isinstance(limit, float) and limit != math.inf:
             limit = Fraction(limit) * (1 + slack)
         if now.figures[name] > limit:
+            return True
+    room = Fraction(1001, 1000) if slack > 0 else 1  # a file rounds its limits up to four digits
+    for new in now.figures["errors"]:
+        if not any(oracle.is_like(new, blessed, room) for blessed in then.figures["errors"]):
             return True
     return now.figures["psnr"] < limits["psnr"] - float(slack) * 1000
 
