@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
+
 from pytest_d4r.judge.differences import MovementResult, OutputResult
 from pytest_d4r.judge.words import Direction, Outcome, State
 
@@ -67,7 +69,7 @@ class Result:
 
     def to_plain(self) -> dict[str, Any]:
         # Not `asdict`, whose deep copy costs more than all else that is done with a result.
-        nested = {name: [dict(vars(each)) for each in getattr(self, name)] for name in _NESTED}
+        nested = {name: msgspec.to_builtins(getattr(self, name)) for name in _NESTED}
         return vars(self) | nested
 
     @classmethod

@@ -79,7 +79,7 @@ def test_a_damaged_or_newer_snapshot_is_an_error_and_stays(capture):
     run_pytest(CAPTURE, CPU, samples.edited_module(*SMALL_CHANGE), UPDATE).expect(0)
     first, second = envelopes()
     first.write_text(first.read_text()[:40])
-    edit(second, "version = 2", "version = 3")
+    edit(second, "version = 3", "version = 4")
     before = contents(Path("d4r-envelopes"))
     done = run_pytest(CAPTURE, CPU, UPDATE).expect(1, first.name, "Upgrade pytest-d4r")
     assert done.failed == [998, 1001]
