@@ -51,6 +51,12 @@ class OutOfMemoryError(DeviceError):
 class RaceError(DeviceError):
     """A launch's result is not defined, so no device is to blame for it."""
 
+    kind = ""  # the rule, the memory and the accesses: equal for one race in two builds of a kernel
+
+
+class StrayLoadError(DeviceError):
+    """A load is out of bounds. A GPU may well let it pass, and give any value."""
+
 
 class BuildError(D4rError):
     """A compiler or another tool failed, or made something that we refuse."""

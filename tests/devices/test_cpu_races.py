@@ -76,8 +76,8 @@ def test_a_race_names_both_lines_and_both_threads():
     assert finding_in(body) == (
         f"k.ptx:{kernels.FIRST_LINE + 1}: block (0, 0, 0), thread (3, 0, 0): a race on byte 28 of "
         "shared memory: nothing orders this load and the store of block (0, 0, 0), thread "
-        f"(7, 0, 0) at line {kernels.FIRST_LINE} (st.shared.u32 [r3], r0;)\n"
-        "    @p0 ld.shared.u32 r8, [s+28];"
+        f"(7, 0, 0) at line {kernels.FIRST_LINE} (st.shared.u32 [r3], r0;), "
+        "in `@p0 ld.shared.u32 r8, [s+28];`"
     )
 
 

@@ -39,6 +39,7 @@ class Images:
     def __init__(self, launch: Launch, surface_fill: int, allocations: Mapping[int, Array]) -> None:
         """`allocations` are the device's bytes, which a texture can be a window on."""
         self._allocations = allocations
+        self.sampled: set[int] = set()  # handles
         self._packed: dict[tuple[Window, ImageShape], Array] = {}
         self.textures: dict[int, Texture] = dict(enumerate(launch.textures, _FIRST_HANDLE))
         self.surfaces: dict[int, OpenSurface] = {}
@@ -71,6 +72,7 @@ class Images:
         if surface := self.surfaces.get(handle):
             return OpenTexture(surface.shape, None, surface.data)
         if texture := self.textures.get(handle):
+            self.sampled.add(handle)
             is_linear = texture.window is not None and texture.shape.geometry == "1d"
             return OpenTexture(
                 shape=texture.shape,

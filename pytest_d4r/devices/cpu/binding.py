@@ -256,7 +256,7 @@ class Binder:
         if variable and (variable.type in ("texref", "surfref") or variable.space == "tex"):
             return "", lambda lanes: lanes.batch.images.bound_to(name, lanes)
         if variable and self.layout.is_dynamic(variable):
-            return "shared", lambda lanes: np.array([lanes.memory.dynamic_start], np.uint64)
+            return "shared", lambda lanes: np.array([self.layout.dynamic_address], np.uint64)
         if variable:
             space = variable.space
             address = self.layout.address(variable)

@@ -133,18 +133,18 @@ class Cores:
         self._paces: weakref.WeakKeyDictionary[Program, _Pace] = weakref.WeakKeyDictionary()
         self.adopted = 0  # shares, in the last launch
 
-    def run(self, program: Program, job: Job, tick: Tick, *, races: bool) -> Grid:
+    def run(self, program: Program, job: Job, tick: Tick) -> Grid:
         """Returns the grid with all its batches done."""
         self.adopted = 0
         batches = batches_of(program, job)
-        if self._count > 1 and len(batches) > 2 and program.has_independent_blocks and not races:
+        if self._count > 1 and len(batches) > 2 and program.has_independent_blocks:
             try:
                 grid, batches = self._run_in_shares(program, job, tick)
             finally:
                 self._stop_busy_workers()
             grid.expect_no_more_shares()
         else:
-            grid = Grid(program, job, races=races)
+            grid = Grid(program, job)
         grid.run(batches, tick)
         return grid
 

@@ -2,15 +2,18 @@
 
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from math import prod
+from typing import NamedTuple
 
 from pytest_d4r.devices.cpu.cores import Cores, own_cores
-from pytest_d4r.devices.cpu.grid import BATCH_LANES, Grid, Job
+from pytest_d4r.devices.cpu.grid import BATCH_LANES, Accesses, Grid, Job, Tick, batches_of
 from pytest_d4r.devices.cpu.program import Program, program_cache
 from pytest_d4r.devices.cpu.scheduler import StackFull
 from pytest_d4r.devices.protocol import DeviceInfo, LoadedModule, parameter_layout
-from pytest_d4r.errors import DeviceError
+from pytest_d4r.errors import DeviceError, RaceError
 from pytest_d4r.model import Launch, Module, Outputs, needs
 from pytest_d4r.model.provenance import recording_device
 from pytest_d4r.ptx.variables import unset_variable_notes
@@ -42,6 +45,11 @@ _SUPPORTED = (
 )
 
 
+class Races(NamedTuple):
+    findings: tuple[RaceError, ...]  # one for each kind and instruction, as they came
+    outputs: Outputs  # of this device's schedule
+
+
 class CpuDevice:
     """With `nearest`, an approximate instruction gives the nearest value, and not Hopper's.
 
@@ -56,7 +64,7 @@ class CpuDevice:
         self._nearest = nearest
         if nearest:
             self.info = replace(self.info, driver="")
-        self.cores = Cores(1 if races else (cores or own_cores()))
+        self.cores = Cores(cores or own_cores())
         self.thread_instructions = 0  # of the last launch
         self._program = program_cache()
 
@@ -66,34 +74,84 @@ class CpuDevice:
         self._program(module, kernel, nearest=self._nearest, races=self._races)
         return LoadedModule(module, time.perf_counter() - started)
 
-    def run(self, launch: Launch, *, surface_fill: int = 0, timeout: float = 0) -> Outputs:
-        require_ieee_mode()
+    def run(
+        self,
+        launch: Launch,
+        *,
+        surface_fill: int = 0,
+        timeout: float = 0,
+        undefined_fill: int | None = None,
+    ) -> Outputs:
+        """With `undefined_fill`, a load out of bounds is no fault.
+
+        It gives that byte, and so does shared or local memory that nothing has written. Outputs
+        that change with the byte depend on such a value.
+        """
+        job = self._job(launch, surface_fill, undefined_fill)
+        watch = partial(Grid.check_races, goes_on=False) if self._races else None
+        return self._run(job, timeout, races=self._races, prepare=watch)[1]
+
+    def races(
+        self,
+        launch: Launch,
+        *,
+        surface_fill: int = 0,
+        timeout: float = 0,
+        undefined_fill: int | None = None,
+    ) -> Races:
+        """Runs the race check to the launch's end, so that no finding hides another."""
+        job = self._job(launch, surface_fill, undefined_fill)
+        watch = partial(Grid.check_races, goes_on=True)
+        grid, outputs = self._run(job, timeout, races=True, prepare=watch)
+        return Races(tuple(grid.findings.values()), outputs)
+
+    def accesses(self, launch: Launch, *, surface_fill: int = 0, timeout: float = 0) -> Accesses:
+        """Which bytes the launch stores to, even the value that was there, and which it loads."""
+        job = self._job(launch, surface_fill, None)
+        grid, outputs = self._run(job, timeout, races=False, prepare=Grid.watch_accesses)
+        return grid.accesses(outputs)
+
+    def _job(self, launch: Launch, surface_fill: int, undefined_fill: int | None) -> Job:
         nearest = self._nearest or recording_device(launch.provenance) == "cpu:nearest"
-        program = self._program(launch.module, launch.kernel, nearest=nearest, races=self._races)
+        return Job(launch, surface_fill, nearest, BATCH_LANES, undefined_fill)
+
+    def _run(
+        self, job: Job, timeout: float, *, races: bool, prepare: Callable[[Grid], None] | None
+    ) -> tuple[Grid, Outputs]:
+        require_ieee_mode()
+        launch = job.launch
+        program = self._program(launch.module, launch.kernel, nearest=job.nearest, races=races)
         _check(launch)
         _check_limits(launch, program)
         unset = unset_variable_notes(launch.module, launch.kernel, launch.variables)
         notes = list(unset)
-        if program.approximates and nearest and not self._nearest:
+        if program.approximates and job.nearest and not self._nearest:
             notes.append("replayed as on cpu:nearest, whose values the recording holds")
         notes += _notes_on_ptxas(launch, program)
         started = time.perf_counter()
         watch = _Watch(launch, started=started, timeout=timeout)
-        job = Job(launch, surface_fill=surface_fill, nearest=nearest, batch_lanes=BATCH_LANES)
         try:
-            grid = self._finished_grid(program, job, watch)
+            grid = self._finished_grid(program, job, watch.tick, prepare)
         except DeviceError as error:  # such zeros are a likely cause, as a null pointer is
-            raise type(error)("\n".join([str(error), *unset])) from None
+            error.args = ("\n".join([str(error), *unset]),)
+            raise
         self.thread_instructions = grid.executed
         outputs = grid.outputs()
         seconds = time.perf_counter() - started
-        return replace(outputs, kernel_seconds=seconds, notes=(*notes, *outputs.notes))
+        return grid, replace(outputs, kernel_seconds=seconds, notes=(*notes, *outputs.notes))
 
-    def _finished_grid(self, program: Program, job: Job, watch: "_Watch") -> Grid:
+    def _finished_grid(
+        self, program: Program, job: Job, tick: Tick, prepare: Callable[[Grid], None] | None
+    ) -> Grid:
         """Starts again with smaller batches, for as long as recursion outgrows them."""
         while True:
             try:
-                return self.cores.run(program, job, watch.tick, races=self._races)
+                if not prepare:
+                    return self.cores.run(program, job, tick)
+                grid = Grid(program, job)  # what watches a launch sees only this process
+                prepare(grid)
+                grid.run(batches_of(program, job), tick)
+                return grid
             except StackFull:
                 job = job._replace(batch_lanes=job.batch_lanes // 8)
 

@@ -112,6 +112,32 @@ class Footprint:
                 target[:] = select(is_written, patch.data, target)
 
 
+class ByteMasks:
+    """Hears of accesses as a `Footprint` does, and keeps a flag for each byte of `arrays`."""
+
+    def __init__(self, arrays: Sequence[Array]) -> None:
+        self._loaded = {id(each): np.zeros(each.size, bool) for each in arrays}
+        self._stored = {id(each): np.zeros(each.size, bool) for each in arrays}
+
+    def read(self, array: Array, indices: Array, size: int) -> None:
+        if id(array) in self._loaded:
+            _mark_bytes(self.loaded(array), indices, size)
+
+    def read_span(self, array: Array, start: int, stop: int) -> None:
+        if id(array) in self._loaded:
+            self.loaded(array)[start:stop] = True
+
+    def wrote(self, array: Array, indices: Array, size: int) -> None:
+        if id(array) in self._stored:
+            _mark_bytes(self.stored(array), indices, size)
+
+    def loaded(self, array: Array) -> Array:
+        return self._loaded[id(array)]
+
+    def stored(self, array: Array) -> Array:
+        return self._stored[id(array)]
+
+
 def _mark_lines(lines: Array, indices: Array, size: int) -> None:
     per_line = _LINE // size
     if loops := compiled.loops():

@@ -1,7 +1,7 @@
 """One run of a launch: its memory, and its blocks in batches."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from math import prod
@@ -10,16 +10,16 @@ from typing import NamedTuple
 import numpy as np
 
 from pytest_d4r.devices.cpu.batch import Batch, Images
-from pytest_d4r.devices.cpu.footprint import Changes, Footprint
-from pytest_d4r.devices.cpu.lanes import WARP
+from pytest_d4r.devices.cpu.footprint import ByteMasks, Changes, Footprint
+from pytest_d4r.devices.cpu.lanes import WARP, Race
 from pytest_d4r.devices.cpu.mailbox import PrivateBlob
 from pytest_d4r.devices.cpu.memory import Memory, shared_size
 from pytest_d4r.devices.cpu.program import Program
 from pytest_d4r.devices.cpu.races.check import RaceCheck
 from pytest_d4r.devices.cpu.runtime import Runtime
-from pytest_d4r.devices.cpu.scheduler import Scheduler
-from pytest_d4r.errors import DeviceError
-from pytest_d4r.model import Array, Launch, Outputs
+from pytest_d4r.devices.cpu.scheduler import Scheduler, error_of
+from pytest_d4r.errors import DeviceError, RaceError
+from pytest_d4r.model import Array, Launch, Outputs, Texture
 from pytest_d4r.model.relocation import Relocation
 from pytest_d4r.ptx.syntax import align_up
 
@@ -37,6 +37,16 @@ class Job(NamedTuple):
     surface_fill: int
     nearest: bool
     batch_lanes: int
+    undefined_fill: int | None = None
+
+
+class Accesses(NamedTuple):
+    """A flag for each byte of each allocation, by its index, and of each surface, by its offset."""
+
+    stored: dict[int, Array]
+    loaded: dict[int, Array]  # a texture over memory counts whole, once it is sampled
+    stored_in_surfaces: dict[int, Array]
+    outputs: Outputs
 
 
 class Share(NamedTuple):
@@ -79,7 +89,7 @@ def bytes_for_a_share(program: Program, launch: Launch) -> int:
 
 
 class Grid:
-    def __init__(self, program: Program, job: Job, *, races: bool = False) -> None:
+    def __init__(self, program: Program, job: Job) -> None:
         self.program = program
         self.job = job
         self.executed = 0  # thread-instructions
@@ -89,7 +99,7 @@ class Grid:
             for each in launch.allocations
             if isinstance(each.before, PrivateBlob)
         }
-        memory = Memory(launch, program.layout, storage)
+        memory = Memory(launch, program.layout, storage, job.undefined_fill)
         images = Images(launch, job.surface_fill, memory.contents())
         self._relocation = Relocation(launch, memory.addresses, images.handles)
         memory.relocate(launch, self._relocation)
@@ -99,15 +109,58 @@ class Grid:
         self._common = Batch(
             launch, first_block=0, blocks=0, memory=memory, images=images, runtime=Runtime(memory)
         )
-        if races:
-            memory.races = RaceCheck(program.parsed, self._common)
+        self._running = self._common
+        self.findings: dict[tuple[str, int], RaceError] = {}  # by kind and instruction
+
+    def check_races(self, *, goes_on: bool) -> None:
+        """Unless it `goes_on` and keeps its `findings`, the first one fails the launch."""
+
+        def report(race: Race) -> None:
+            if not goes_on:
+                raise race
+            assert self._running.instruction
+            if (key := (race.kind, self._running.instruction.start)) not in self.findings:
+                error = error_of(race, self.program.parsed, self._running)
+                assert isinstance(error, RaceError)
+                self.findings[key] = error
+
+        self._common.memory.races = RaceCheck(self.program.parsed, self._common, report)
+
+    def watch_accesses(self) -> None:
+        memory = self._common.memory
+        arrays = [each.data for each in memory.regions.values()]
+        memory.footprint = ByteMasks([*arrays, *self._common.images.surface_bytes().values()])
+
+    def accesses(self, outputs: Outputs) -> Accesses:
+        memory = self._common.memory
+        images = self._common.images
+        masks = memory.footprint
+        assert isinstance(masks, ByteMasks)
+        self._read_windows(masks, [images.textures[handle] for handle in images.sampled])
+        regions = memory.allocations
+        return Accesses(
+            stored={index: masks.stored(each.data)[: each.size] for index, each in regions.items()},
+            loaded={index: memory.loaded_from(index, masks) for index in regions},
+            stored_in_surfaces={
+                at: masks.stored(data) for at, data in images.surface_bytes().items()
+            },
+            outputs=outputs,
+        )
+
+    def _read_windows(self, footprint: Footprint | ByteMasks, textures: Iterable[Texture]) -> None:
+        for texture in textures:
+            if window := texture.window:
+                region = self._common.memory.allocations[window.allocation]
+                shape = texture.shape
+                span = (window.pitch or shape.row_bytes) * (shape.height - 1) + shape.row_bytes
+                footprint.read_span(region.data, start=window.delta, stop=window.delta + span)
 
     def run(self, batches: range, tick: Tick) -> None:
         # Smaller batches would make room for deep recursion, but cooperating blocks cannot part.
         room = sys.maxsize if self.program.layout.is_cooperative else _BATCH_BYTES
         for first in batches:
             blocks = min(batches.step, prod(self.job.launch.grid) - first)
-            batch = replace(self._common, first_block=first, blocks=blocks)
+            batch = self._running = replace(self._common, first_block=first, blocks=blocks)
             scheduler = Scheduler(
                 self.program, batch, stack_bytes=room // batch.size, tick=partial(tick, first)
             )
@@ -142,11 +195,7 @@ class Grid:
     def run_as_share(self, batches: range) -> Share:
         footprint = Footprint(self._writable(), is_for_sending=True)
         self._common.memory.footprint = footprint
-        for texture in self.job.launch.textures:
-            if window := texture.window:
-                region = self._common.memory.allocations[window.allocation]
-                stop = window.delta + texture.shape.size
-                footprint.read_span(region.data, start=window.delta, stop=stop)
+        self._read_windows(footprint, self.job.launch.textures)
         self.run(batches, lambda _: None)
         runtime = self._common.runtime
         return Share(
@@ -158,8 +207,9 @@ class Grid:
 
     def adopt(self, share: Share) -> bool:
         """As if the next batches had run here. False if they might have done otherwise."""
-        assert self._common.memory.footprint
-        if not self._common.memory.footprint.adopt(share.changes):
+        footprint = self._common.memory.footprint
+        assert isinstance(footprint, Footprint)
+        if not footprint.adopt(share.changes):
             return False
         self._common.runtime.add_prints(share.prints, share.print_count)
         self.executed += share.executed

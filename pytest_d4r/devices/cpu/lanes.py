@@ -17,9 +17,26 @@ WHOLE_WARP = 0xFFFFFFFF  # as a mask of lanes
 class LaneFault(Exception):
     """A thread did what no thread may. The scheduler adds the line and the thread's place."""
 
-    def __init__(self, lane: int, problem: str) -> None:
+    def __init__(self, lane: int, problem: str, subject: str = "") -> None:
         super().__init__(problem)
         self.lane = lane
+        self.subject = subject  # the memory, where `problem` names it only by a number
+
+
+class StrayLoad(LaneFault):
+    """The loads of `lanes` are out of bounds."""
+
+    def __init__(self, lanes: Array, problem: str, subject: str = "") -> None:
+        super().__init__(int(lanes[0]), problem, subject)
+        self.lanes = lanes
+
+
+class Race(LaneFault):
+    """A finding of the race check. `kind` becomes that of its `RaceError`."""
+
+    def __init__(self, lane: int, problem: str, kind: str) -> None:
+        super().__init__(lane, problem)
+        self.kind = kind
 
 
 @dataclass(eq=False)

@@ -4,6 +4,7 @@ An address is a region's number, shifted, plus an offset from the middle of its 
 stray address still tells which allocation it came from.
 """
 
+import re
 from collections.abc import Iterable
 from functools import cached_property
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from pytest_d4r.errors import DeviceError
 from pytest_d4r.model import Array
 from pytest_d4r.ptx.parser import ParsedModule
 from pytest_d4r.ptx.syntax import TYPE_BYTES, Function, Name, Variable, align_up, spell
+from pytest_d4r.support.cxx import demangle
 from pytest_d4r.support.text import counted
 
 REGION_BITS = 40
@@ -25,6 +27,9 @@ FIRST_VARIABLE = 16
 # Between constant variables. It is as large as a GPU's whole bank, where ptxas chooses their order,
 # so that a read which would reach a neighbour there is out of bounds here.
 _CONSTANT_GAP = 64 << 10
+# A shared address is a variable's number above these bits, and an offset in the block's memory in
+# them. So an access past a variable's end is told from one to its neighbour.
+SHARED_BITS = 18
 _SALT = 0x1D4A7C3000  # so that no round number that a kernel computes is taken for an address
 
 
@@ -55,10 +60,15 @@ class Layout:
         )
         self.offsets |= module_locals
         self._dynamic_alignment = 16
+        self.shared_parts: list[Part] = []  # of the static variables, by their numbers
 
     @property
     def dynamic_start(self) -> int:
         return align_up(self.sizes["shared"], self._dynamic_alignment)
+
+    @property
+    def dynamic_address(self) -> int:
+        return (len(self.shared_parts) << SHARED_BITS) + self.dynamic_start
 
     def is_dynamic(self, variable: Variable) -> bool:
         """Whether the launch gives its size. Asking aligns dynamic shared memory for it."""
@@ -80,6 +90,11 @@ class Layout:
                 gap = _CONSTANT_GAP if variable.space == "const" and end else 0
                 self.offsets[variable] = align_up(end + gap, variable.align)
                 self.sizes[variable.space] = self.offsets[variable] + variable.size
+                if variable.space == "shared":
+                    name = f"the shared variable {_plain_name(variable.name)}"
+                    part = Part(name, self.offsets[variable], variable.size)
+                    self.offsets[variable] += len(self.shared_parts) << SHARED_BITS
+                    self.shared_parts.append(part)
             else:
                 raise Unsupported(f"{variable.name} has no address")
             if variable.initializer:
@@ -139,6 +154,11 @@ class Layout:
         return (address + name.offset) >> (8 * (name.byte or 0))
 
 
+def _plain_name(symbol: str) -> str:
+    """A `__shared__` variable's symbol holds its function's signature, which an edit may change."""
+    return demangle(symbol).rpartition("::")[2]
+
+
 def _decimal_bytes(variable: Variable) -> Array:
     numbers = np.array(variable.decimals.split(","), np.uint64)
     return numbers.astype(f"u{TYPE_BYTES[variable.type]}").view(np.uint8)
@@ -167,6 +187,9 @@ class Part(NamedTuple):
     def distance(self, offset: int) -> int:
         return max(self.start - offset, offset - (self.start + self.size - 1), 0)
 
+    def describe(self, offset: int) -> str:
+        return f"byte {offset - self.start:,} of {self.name}, which has {self.size:,}"
+
 
 class MemoryRegion:
     """`size` bytes, once or for each of several owners (blocks or lanes)."""
@@ -182,6 +205,8 @@ class MemoryRegion:
         is_local: bool = False,
     ) -> None:
         self.name = name
+        # One word, because a known failure masks every number that stands alone.
+        self.label = re.sub(r" (?=\d+$)", "_", name)
         self.size = size
         self.writable = writable
         self.is_shared = is_shared
@@ -201,10 +226,16 @@ class MemoryRegion:
         for part in parts:
             self.in_use[part.start : part.start + part.size] = True
 
+    def _nearest_part(self, offset: int) -> Part:
+        return min(self.parts, key=lambda part: part.distance(offset))
+
     def describe(self, offset: int) -> str:
-        parts = self.parts or [Part(self.name, 0, self.size)]
-        nearest = min(parts, key=lambda part: part.distance(offset))
-        return f"byte {offset - nearest.start:,} of {nearest.name}, which has {nearest.size:,}"
+        is_divided = self.parts and not self.is_shared
+        part = self._nearest_part(offset) if is_divided else Part(self.name, 0, self.size)
+        return part.describe(offset)
+
+    def label_at(self, offset: int) -> str:
+        return self._nearest_part(offset).name if self.parts else self.label
 
     def holding(self, content: Array, at: int = 0) -> "MemoryRegion":
         self.data[at : at + content.size] = content

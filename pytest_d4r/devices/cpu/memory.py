@@ -8,11 +8,12 @@ import numpy as np
 
 from pytest_d4r.devices.cpu import compiled
 from pytest_d4r.devices.cpu.compiled.calls import SharedAccess
-from pytest_d4r.devices.cpu.footprint import Footprint
-from pytest_d4r.devices.cpu.lanes import LaneFault, LaneSet
+from pytest_d4r.devices.cpu.footprint import ByteMasks, Footprint
+from pytest_d4r.devices.cpu.lanes import LaneFault, LaneSet, StrayLoad
 from pytest_d4r.devices.cpu.layout import (
     FIRST_VARIABLE,
     REGION_BITS,
+    SHARED_BITS,
     WINDOWS,
     Access,
     Layout,
@@ -27,6 +28,9 @@ from pytest_d4r.support.text import counted
 
 _SPACES = {number: space for space, number in WINDOWS.items()}
 _ALL = slice(None)
+_OUTSIDE = "out of bounds"
+_WIDEST_SHARED = 16  # bytes in one access
+_FURTHEST_BELOW = 16 << 10  # what the bits of a shared offset leave over, of the largest block
 
 
 class Place(NamedTuple):
@@ -41,12 +45,21 @@ class Memory:
     """A launch's regions, by their numbers. `races` and `footprint` hear of every access."""
 
     def __init__(
-        self, launch: Launch, layout: Layout, storage: Mapping[int, Array] | None = None
+        self,
+        launch: Launch,
+        layout: Layout,
+        storage: Mapping[int, Array] | None = None,
+        undefined_fill: int | None = None,
     ) -> None:
-        """`storage` has copies of allocations, by index, that this memory may keep and change."""
+        """`storage` has copies of allocations, by index, that this memory may keep and change.
+
+        With `undefined_fill`, a load out of bounds is no fault. It gives that byte, and so does
+        shared or local memory that nothing has written.
+        """
+        self._undefined_fill = undefined_fill
         self._storage = storage or {}
         self.races: RaceCheck | None = None
-        self.footprint: Footprint | None = None
+        self.footprint: Footprint | ByteMasks | None = None
         # For each 8 bytes of the batch's shared memory, once it has an mbarrier: the object as the
         # last mbarrier instruction left it, or 0 where there is none.
         self.mbarriers: Array | None = None
@@ -57,8 +70,9 @@ class Memory:
         self._constant_offsets: dict[int, int] = {}  # of allocations that are such variables
         for allocation in launch.allocations:
             self._place(allocation, launch.padded_size(allocation), layout)
-        self.dynamic_start = layout.dynamic_start
         self.shared_size = shared_size(launch, layout)
+        dynamic = Part("dynamic shared memory", layout.dynamic_start, launch.shared_bytes)
+        self._shared_parts = [*layout.shared_parts, dynamic]
 
     def _place(self, allocation: Allocation, size: int, layout: Layout) -> None:
         index = allocation.index
@@ -83,6 +97,14 @@ class Memory:
     def contents(self) -> dict[int, Array]:
         """Each allocation's bytes, by its index."""
         return {index: each.data[: each.size] for index, each in self.allocations.items()}
+
+    def loaded_from(self, index: int, masks: ByteMasks) -> Array:
+        """Of an allocation. One that is a constant variable is also read through its copy."""
+        region = self.allocations[index]
+        loaded = masks.loaded(region.data)[: region.size]
+        if (offset := self._constant_offsets.get(index)) is not None:
+            loaded |= masks.loaded(self.regions[WINDOWS["const"]].data)[offset:][: region.size]
+        return loaded
 
     def global_arrays(self) -> list[Array]:
         return [each.data for number, each in self.regions.items() if number >= FIRST_VARIABLE]
@@ -119,6 +141,9 @@ class Memory:
         self.regions[WINDOWS["local"]] = MemoryRegion(
             "local memory", local_size, lanes, is_local=True
         )
+        self.shared.parts = self._shared_parts
+        if self._undefined_fill:
+            self.shared.data[:] = self.local.data[:] = self._undefined_fill
 
     @property
     def shared(self) -> MemoryRegion:
@@ -134,6 +159,8 @@ class Memory:
             self.regions[WINDOWS["local"]] = MemoryRegion(
                 old.name, size, len(old.rows), is_local=True
             )
+            if self._undefined_fill:
+                self.local.data[:] = self._undefined_fill
             self.local.rows[:, : old.stride] = old.rows
         self.local.size = max(size, old.size)
 
@@ -144,8 +171,18 @@ class Memory:
             loaded = loops.load(quiet, size)
             if loaded is not None:
                 return loaded.view(dtype)
+        try:
+            accesses = list(self.reach(lanes, place, size=size, verb="load"))
+        except StrayLoad as stray:
+            if self._undefined_fill is None:
+                raise
+            values = np.full((lanes.count, size), self._undefined_fill, np.uint8).view(dtype)
+            if (others := np.flatnonzero(~np.isin(lanes.ids, stray.lanes))).size:
+                place = place._replace(base=lanes.spread(place.base)[others])
+                values[others] = self.load(lanes.subset(others), place, dtype, count)
+            return values
         parts = []
-        for access in self.reach(lanes, place, size=size, verb="load"):
+        for access in accesses:
             if self.races:
                 self.races.read(lanes, access, size)
             if self.footprint:
@@ -163,14 +200,42 @@ class Memory:
         """For a compiled loop: a load from shared memory that nothing has to hear of."""
         if place.space != "shared" or self.races:
             return None
-        region = self.regions[WINDOWS["shared"]]
+        region = self.shared
+        number = self._shared_number(int(place.base[0]) + place.offset)
+        part = region.parts[number]
+        if part.start % _WIDEST_SHARED:  # the loop tells alignment from the variable's start
+            return None
         return SharedAccess(
-            memory=region.data,
+            memory=region.data[part.start :],
             starts=lanes.starts(region.stride, by_block=True),
-            limit=region.size,
+            limit=part.size,
             addresses=place.base,
-            offset=place.offset,
+            offset=place.offset - (number << SHARED_BITS) - part.start,
         )
+
+    def _shared_number(self, address: int) -> int:
+        """That of the variable from which a shared address was worked out."""
+        middle = (address + _FURTHEST_BELOW) % 2**32
+        return min(middle >> SHARED_BITS, len(self._shared_parts) - 1) if middle < 2**31 else 0
+
+    def _shared_offsets(self, addresses: Array, size: int) -> tuple[Array, Array | None]:
+        """Where they lie in the block's memory, and which of them leave their variables."""
+        number = self._shared_number(int(addresses[0]))
+        part = self._shared_parts[number]
+        offsets = addresses - (number << SHARED_BITS) if number else addresses
+        if int(offsets.min()) >= part.start and int(offsets.max()) + size <= part.start + part.size:
+            return offsets, None
+        distinct, which = np.unique(
+            (addresses + _FURTHEST_BELOW) >> SHARED_BITS, return_inverse=True
+        )
+        numbers = np.array([self._shared_number(int(each) << SHARED_BITS) for each in distinct])[
+            which
+        ]
+        starts, sizes = np.array([each[1:] for each in self._shared_parts])[numbers].T
+        offsets = addresses - (numbers << SHARED_BITS).astype(addresses.dtype)
+        within = offsets.view(f"i{offsets.itemsize}") - starts
+        is_outside = (within < 0) | (within > sizes - size)
+        return offsets, is_outside if is_outside.any() else None
 
     def store(self, lanes: LaneSet, place: Place, values: Sequence[Array]) -> None:
         rows = as_records(lanes, values)
@@ -216,7 +281,12 @@ class Memory:
             here = numbers == number
             if number not in self.regions or (space and number in _SPACES):
                 what = f"a {verb} of {counted(size, 'byte')} at {int(addresses[here.argmax()]):#x}"
-                raise lanes.fault(here, f"{what} is out of bounds: no allocation is there")
+                problem = f"{what} is out of bounds: no allocation is there"
+                raise (
+                    StrayLoad(lanes.ids[here], problem)
+                    if verb == "load"
+                    else lanes.fault(here, problem)
+                )
             positions = np.flatnonzero(here)
             start = region_base(number)
             offsets = addresses[positions] - start
@@ -249,16 +319,32 @@ class Memory:
     ) -> Access:
         """`start` is the region's generic address, or 0 if the instruction names its space."""
         region = self.regions[number]
-        if flaw := _flaw(region, offsets, size=size, verb=verb):
+        addresses = offsets
+        is_outside = None
+        if region.is_shared:
+            offsets, is_outside = self._shared_offsets(addresses, size)
+        if is_outside is not None:
+            flaw: tuple[Array, str] | None = is_outside, _OUTSIDE
+        else:
+            flaw = _flaw(region, offsets, size=size, verb=verb)
+        if flaw:
             bad, problem = flaw
+            ids = lanes.ids[positions]
             first = bad.argmax()
-            signed = int(offsets.view(f"i{offsets.itemsize}")[first])
-            address = start + signed if start else signed % 2**32
-            raise LaneFault(
-                int(lanes.ids[positions][first]),
-                f"a {verb} of {counted(size, 'byte')} at {address:#x} is {problem}: "
-                f"that is {region.describe(signed)}",
+            signed, offset = (
+                int(each.view(f"i{each.itemsize}")[first]) for each in (addresses, offsets)
             )
+            where = region.describe(offset)
+            if is_outside is not None and 0 <= offset <= region.size - size:
+                where = region.parts[self._shared_number(signed)].describe(offset)
+            address = start + signed if start else signed % 2**32
+            text = (
+                f"a {verb} of {counted(size, 'byte')} at {address:#x} is {problem}: that is {where}"
+            )
+            subject = region.label if region.label != region.name else ""
+            if verb == "load" and problem == _OUTSIDE:
+                raise StrayLoad(ids[np.broadcast_to(bad, ids.shape)], text, subject)
+            raise LaneFault(int(ids[first]), text, subject)
         indices = (offsets >> (size.bit_length() - 1)).astype(np.int64)
         if len(region.rows) > 1:
             starts = lanes.starts(region.stride // size, by_block=number == WINDOWS["shared"])
@@ -294,14 +380,14 @@ def _variable_regions(layout: Layout) -> dict[int, MemoryRegion]:
 def _flaw(region: MemoryRegion, offsets: Array, size: int, verb: str) -> tuple[Array, str] | None:
     """The offsets that no access may have, and what is wrong with them."""
     if int(offsets.max()) + size > region.size:
-        return offsets > region.size - size, "out of bounds"
+        return offsets > region.size - size, _OUTSIDE
     # A size is a power of two, so a stray low bit of any offset shows in the OR of all.
     if int(np.bitwise_or.reduce(offsets)) % size:
         return offsets % size != 0, "misaligned"
     if region.in_use is not None:
         is_given = region.in_use[offsets] & region.in_use[offsets + (size - 1)]
         if not is_given.all():
-            return ~is_given, "out of bounds" if region.parts else "not from malloc, or was freed"
+            return ~is_given, _OUTSIDE if region.parts else "not from malloc, or was freed"
     if verb != "load" and not region.writable:
         return np.ones(1, bool), "read-only"
     return None

@@ -17,13 +17,13 @@ from pytest_d4r.devices.cpu.flow import (
     Segment,
     Switch,
 )
-from pytest_d4r.devices.cpu.lanes import LaneFault
+from pytest_d4r.devices.cpu.lanes import LaneFault, Race, StrayLoad
 from pytest_d4r.devices.cpu.program import Program
-from pytest_d4r.devices.cpu.races.history import Race
 from pytest_d4r.devices.cpu.rules import RuleKind
 from pytest_d4r.devices.cpu.synchronization import Barriers
-from pytest_d4r.errors import DeviceError, RaceError
+from pytest_d4r.errors import DeviceError, RaceError, StrayLoadError
 from pytest_d4r.model import Array
+from pytest_d4r.ptx.parser import ParsedModule
 from pytest_d4r.ptx.syntax import Function, align_up
 
 Stack = tuple[Segment, ...]  # the calls under way, then the segment that runs next
@@ -68,19 +68,7 @@ class Scheduler:
                 stack = min(self._ready)
                 self._follow(stack, self._lanes(stack, self._ready.pop(stack)))
         except LaneFault as fault:
-            raise self._error(fault) from None
-
-    def _error(self, fault: LaneFault) -> DeviceError:
-        parsed = self._program.parsed
-        instruction = self._batch.instruction
-        assert instruction
-        message = f"{parsed.origin}:{instruction.line}: {self._batch.describe(fault.lane)}: {fault}"
-        statement = parsed.statement(instruction)
-        if f"`{statement}`" not in message:
-            message += f"\n    {statement}"
-        # What a kernel prints before it fails is often why.
-        message = "\n".join([message, *self._batch.runtime.notes()])
-        return RaceError(message) if isinstance(fault, Race) else DeviceError(message)
+            raise error_of(fault, self._program.parsed, self._batch) from None
 
     def _lanes(self, stack: Stack, ids: Array) -> Lanes:
         while len(self._files) < len(stack):
@@ -304,6 +292,24 @@ class Scheduler:
                     way.reduction.result(lanes, outcome)
                     lanes.write_back()
                 _join(self._ready, _after(stack), ids[free])
+
+
+def error_of(fault: LaneFault, parsed: ParsedModule, batch: Batch) -> DeviceError:
+    """For the instruction that is running. Known failures pin the first line, so it tells all."""
+    instruction = batch.instruction
+    assert instruction
+    message = f"{parsed.origin}:{instruction.line}: {batch.describe(fault.lane)}: {fault}"
+    if fault.subject:
+        message += f" ({fault.subject})"
+    if (statement := f"`{parsed.statement(instruction)}`") not in message:
+        message += f", in {statement}"
+    # What a kernel prints before it fails is often why.
+    message = "\n".join([message, *batch.runtime.notes()])
+    if isinstance(fault, Race):
+        error = RaceError(message)
+        error.kind = fault.kind
+        return error
+    return StrayLoadError(message) if isinstance(fault, StrayLoad) else DeviceError(message)
 
 
 def _lane_bytes(stack: Stack) -> int:

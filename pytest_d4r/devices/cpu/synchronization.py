@@ -10,8 +10,8 @@ import numpy as np
 
 from pytest_d4r.devices.cpu.batch import Batch, Lanes
 from pytest_d4r.devices.cpu.flow import BARRIERS_IN_A_BLOCK, Barrier, Collective
-from pytest_d4r.devices.cpu.lanes import WARP
-from pytest_d4r.devices.cpu.races.history import Race
+from pytest_d4r.devices.cpu.lanes import WARP, Race
+from pytest_d4r.devices.cpu.races.check import RaceCheck
 from pytest_d4r.devices.cpu.rules import Rule, RuleKind
 from pytest_d4r.model import Array
 from pytest_d4r.support.text import counted
@@ -45,9 +45,9 @@ class Barriers:
         if (bad := needed % WARP != 0).any():
             threads = counted(int(needed[bad][0]), "thread")
             raise lanes.fault(bad, f"a barrier counts whole warps, not {threads}")
-        if self._batch.memory.races and barrier.threads:
-            self._check_room(ids, key, needed)
-            self._batch.memory.races.ordering.arrive(ids, key)
+        if (races := self._batch.memory.races) and barrier.threads:
+            self._check_room(races, ids, key, needed)
+            races.ordering.arrive(ids, key)
         if not barrier.waits:
             np.add.at(self._passed, key, self._shares(ids))
             return
@@ -57,7 +57,7 @@ class Barriers:
         if barrier.reduction:
             self._vote[ids] = barrier.reduction.vote(lanes)
 
-    def _check_room(self, ids: Array, key: Array, needed: Array) -> None:
+    def _check_room(self, races: RaceCheck, ids: Array, key: Array, needed: Array) -> None:
         """With more arrivals than a barrier counts, the schedule decides which warps meet."""
         waiting = np.flatnonzero(self._waiting)
         keys = np.concatenate([self._key[waiting], key])
@@ -65,11 +65,11 @@ class Barriers:
         arrived = (self._passed + np.bincount(keys, shares, len(self._passed)))[key]
         if (bad := (needed != 0) & (arrived > needed + 0.5)).any():
             first = bad.argmax()
-            raise Race(
-                int(ids[first]),
+            problem = (
                 f"a race: {arrived[first]:.0f} threads can be at this barrier at once, "
-                f"and it counts {needed[first]}",
+                f"and it counts {needed[first]}"
             )
+            races.report(Race(int(ids[first]), problem, kind="overfull_barrier"))
 
     def release(self) -> Array:
         """Whether each lane may now go on."""
@@ -109,19 +109,19 @@ class Barriers:
 Party = tuple[Lanes, Collective]
 
 
-def _check_membership(lanes: Lanes, members: Array) -> None:
+def _check_membership(races: RaceCheck, lanes: Lanes, members: Array) -> None:
     if (is_left_out := ((members >> lanes.lane) & 1) == 0).any():
         first = is_left_out.argmax()
-        raise Race(
-            int(lanes.ids[first]),
-            f"the result is not defined: the thread is not in its own mask, {members[first]:#010x}",
+        problem = (
+            f"the result is not defined: the thread is not in its own mask, {members[first]:#010x}"
         )
+        races.report(Race(int(lanes.ids[first]), problem, kind="outside_own_mask"))
 
 
 def _apply(rule: Rule, lanes: Lanes, operands: list[Any]) -> Any:
     races = lanes.memory.races
     if races and rule.kind is RuleKind.MEMBERS:
-        _check_membership(lanes, lanes.spread(operands[-1]))
+        _check_membership(races, lanes, lanes.spread(operands[-1]))
     # A shuffle or a vote orders no memory. `bar.warp.sync`, which has no result, does.
     if races and rule.kind is RuleKind.MEMBERS and not rule.result:
         races.ordering.sync_warps(lanes, operands[-1])

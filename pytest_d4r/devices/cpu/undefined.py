@@ -19,8 +19,7 @@ import numpy as np
 from pytest_d4r.devices.cpu.batch import SLOT_STEP, Lanes, Reader, Writer
 from pytest_d4r.devices.cpu.binding import Binder, Bound
 from pytest_d4r.devices.cpu.instructions.warps import shuffle_mode, source_lane
-from pytest_d4r.devices.cpu.lanes import WARP, WHOLE_WARP
-from pytest_d4r.devices.cpu.races.history import Race
+from pytest_d4r.devices.cpu.lanes import WARP, WHOLE_WARP, Race
 from pytest_d4r.devices.cpu.rules import DTYPES, Operation, Rule, RuleKind, select
 from pytest_d4r.model import Array
 from pytest_d4r.ptx.syntax import Instruction, Name, Operand, Pair, family
@@ -128,11 +127,12 @@ def _read_defined(read: Reader, slot: int, lanes: Lanes) -> Any:
     if np.count_nonzero(marks):
         first = int((marks != 0).argmax())
         line, source = divmod(int(marks[first]), WARP)
-        raise Race(
-            int(lanes.ids[first]),
+        problem = (
             f"the result is not defined: it uses a value from the shuffle at line {line}, "
-            f"whose source, lane {source}, takes no part",
+            f"whose source, lane {source}, takes no part"
         )
+        assert lanes.memory.races
+        lanes.memory.races.report(Race(int(lanes.ids[first]), problem, kind="undefined_shuffle"))
     return read(lanes)
 
 

@@ -23,6 +23,7 @@ from pytest_d4r.devices.cpu.races.history import (
     Backlog,
     History,
     Ordering,
+    Report,
     WholeAccess,
 )
 from pytest_d4r.devices.cpu.races.shadows import (
@@ -121,8 +122,9 @@ class Agreements:
 class RaceCheck:
     """For one launch."""
 
-    def __init__(self, parsed: ParsedModule, first: Blocks) -> None:
-        self._history = History(parsed, first)
+    def __init__(self, parsed: ParsedModule, first: Blocks, report: Report) -> None:
+        self.report = report
+        self._history = History(parsed, first, report)
         self._backlog = Backlog(self._history)
         self._waits = Waits(parsed)
         self._signals = Signals(self._history, self._waits)
@@ -304,7 +306,7 @@ class RaceCheck:
             elif kind is AccessKind.STORE and who.kind in LOADS:
                 unordered = self._agreements.without_agreed(who, unordered)
             if unordered.size:
-                raise self._history.race(who, unordered[0], kind=kind, earlier=earlier)
+                self._history.race(who, unordered[0], kind=kind, earlier=earlier)
         if is_any_kept and are_all_past and who.kind is AccessKind.STORE and kind is not who.kind:
             for stamps in who.shadow.of(kind):
                 stamps[who.cells] = 0  # whatever follows this store follows those too
@@ -321,7 +323,7 @@ class RaceCheck:
             for earlier, is_used in history.kept(who, kind):
                 is_outside = is_used & history.are_from_other_blocks(who, earlier)
                 if (unordered := history.unordered(who, earlier, is_outside)).size:
-                    raise history.race(who, unordered[0], kind=kind, earlier=earlier)
+                    history.race(who, unordered[0], kind=kind, earlier=earlier)
 
     def _check_written(self, who: Accessors) -> None:
         """Shared memory starts out undefined, so a load must follow some store."""
@@ -331,18 +333,19 @@ class RaceCheck:
         stamps |= who.shadow.highest(AccessKind.ATOMIC_STORE, who.cells)
         if not stamps.all():
             position = int((stamps == 0).argmax())
-            raise who.fault(position, f"it reads {who.place(position)}, which nothing has written")
+            problem = f"it reads {who.place(position)}, which nothing has written"
+            self.report(who.fault(position, problem, rule="unwritten"))
 
     def _check_never_written(self, who: Accessors) -> None:
         """The read-only cache need not see a write of the same launch, whatever orders the two."""
         for kind in WRITES:
             for writes, is_used in self._history.kept(who, kind):
                 position = int(is_used.argmax())
-                raise who.fault(
-                    position,
+                problem = (
                     f"it reads {who.place(position)} through the read-only cache, which may not "
-                    f"see the {kind.value} of {self._history.describe(int(writes[position]))}",
+                    f"see the {kind.value} of {self._history.describe(int(writes[position]))}"
                 )
+                self.report(who.fault(position, problem, rule="read_only_cache"))
 
     def _share_cells(self, who: Accessors) -> bool:
         """Whether some lanes of the plain store that was just recorded have one cell."""
@@ -356,7 +359,8 @@ class RaceCheck:
         kept = who.shadow.highest(AccessKind.STORE, who.cells)
         if lost.any():
             position = int(lost.argmax())
-            raise self._history.race(who, position, kind=AccessKind.STORE, earlier=kept)
+            self._history.race(who, position, kind=AccessKind.STORE, earlier=kept)
+            return
         is_overwritten = kept != who.stamps + self._history.now
         sharing = np.flatnonzero(np.isin(who.cells, who.cells[is_overwritten]))
         self._agreements.add(who, sharing, who.stamps + self._history.now)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pytest_d4r.devices.cpu.lanes import LaneSet
-from pytest_d4r.devices.cpu.races.history import Accessors, Backlog, History, Race, WholeAccess
+from pytest_d4r.devices.cpu.races.history import Accessors, Backlog, History, WholeAccess
 from pytest_d4r.devices.cpu.races.shadows import AccessKind, Mark, Shadow, Span
 from pytest_d4r.model import Array
 
@@ -107,7 +107,7 @@ class Copies:
         is_early = copies != 0 if changes is None else (copies != 0) & changes
         if is_early.any():
             position = int(is_early.argmax())
-            raise self._not_awaited(who, position, int(copies[position]))
+            self._not_awaited(who, position, int(copies[position]))
 
     def check_sources(self, write: WholeAccess, changes: Array | None = None) -> None:
         for load, _ in self._sources:
@@ -123,14 +123,14 @@ class Copies:
             if is_early.any():
                 position = int(is_early.argmax())
                 stamp = load.stamps[(read == written[position]).argmax()] + load.time
-                raise self._not_awaited(next(write.by_cell()), position, int(stamp))
+                self._not_awaited(next(write.by_cell()), position, int(stamp))
 
-    def _not_awaited(self, who: Accessors, position: int, copy: int) -> Race:
-        return who.fault(
-            position,
+    def _not_awaited(self, who: Accessors, position: int, copy: int) -> None:
+        problem = (
             f"a race on {who.place(position)}: nothing has waited for the asynchronous copy "
-            f"of {self._history.describe(copy)}",
+            f"of {self._history.describe(copy)}"
         )
+        self._history.report(who.fault(position, problem, rule="unawaited_copy"))
 
 
 def _part(copy: _Copy, chosen: Array) -> _Copy:

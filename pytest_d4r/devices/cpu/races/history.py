@@ -8,7 +8,7 @@ the thread, and the time. Zero stands for no access.
 """
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from math import prod
 from typing import NamedTuple
@@ -20,8 +20,8 @@ from pytest_d4r.devices.cpu.lanes import (
     WARP,
     WHOLE_WARP,
     Blocks,
-    LaneFault,
     LaneSet,
+    Race,
     coordinates,
 )
 from pytest_d4r.devices.cpu.races.shadows import AccessKind, Shadow, Span
@@ -179,9 +179,7 @@ _STAMP_BITS = 63
 TIME = (1 << _TIME_BITS) - 1
 _THREAD = (1 << _THREAD_BITS) - 1
 
-
-class Race(LaneFault):
-    """As the scheduler sees it, before it adds the line and the thread."""
+Report = Callable[[Race], None]  # if it returns, the check goes on
 
 
 class Accessors(NamedTuple):
@@ -198,13 +196,15 @@ class Accessors(NamedTuple):
             ids=self.ids[chosen], stamps=self.stamps[chosen], cells=self.cells[chosen]
         )
 
-    def fault(self, position: int, problem: str) -> Race:
-        return Race(int(self.ids[position]), problem)
+    def fault(self, position: int, problem: str, rule: str) -> Race:
+        memory = self.shadow.region.label_at(self._byte(position))
+        return Race(int(self.ids[position]), problem, kind=f"{rule} in {memory}")
 
     def place(self, position: int) -> str:
-        region = self.shadow.region
-        byte = self.cells[position] * self.shadow.cell_bytes % region.stride
-        return f"byte {byte:,} of {region.name}"
+        return f"byte {self._byte(position):,} of {self.shadow.region.name}"
+
+    def _byte(self, position: int) -> int:
+        return int(self.cells[position]) * self.shadow.cell_bytes % self.shadow.region.stride
 
 
 class WholeAccess(NamedTuple):
@@ -241,8 +241,9 @@ class Kept(NamedTuple):
 class History:
     """Makes and reads the stamps of one launch."""
 
-    def __init__(self, parsed: ParsedModule, first: Blocks) -> None:
+    def __init__(self, parsed: ParsedModule, first: Blocks, report: Report) -> None:
         self._parsed = parsed
+        self.report = report
         block_bits = prod(first.launch.grid).bit_length()
         if block_bits > _STAMP_BITS - _EPOCH_SHIFT:
             raise DeviceError("the grid has too many blocks to be checked for races")
@@ -355,12 +356,14 @@ class History:
             f"at line {instruction.line} ({self._parsed.statement(instruction)})"
         )
 
-    def race(self, who: Accessors, position: int, kind: AccessKind, earlier: Array) -> Race:
-        return who.fault(
-            position,
+    def race(self, who: Accessors, position: int, kind: AccessKind, earlier: Array) -> None:
+        # Which of the two came first is this device's choice, so the kind does not say.
+        pair = sorted(each.name.lower().removeprefix("earlier_") for each in (who.kind, kind))
+        problem = (
             f"a race on {who.place(position)}: nothing orders this {who.kind.value} "
-            f"and the {kind.value} of {self.describe(int(earlier[position]))}",
+            f"and the {kind.value} of {self.describe(int(earlier[position]))}"
         )
+        self.report(who.fault(position, problem, rule="+".join(pair)))
 
 
 _MOST_LOADS = 256  # each write looks through them all

@@ -107,4 +107,4 @@ class Signals:
             times = writes & TIME
             is_suspect = is_used & (times >= heard_until) & matters(times)
             if (unordered := history.unordered(who, writes, is_suspect)).size:
-                raise history.race(who, unordered[0], kind=kind, earlier=writes)
+                history.race(who, unordered[0], kind=kind, earlier=writes)
