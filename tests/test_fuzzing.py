@@ -19,7 +19,6 @@ from pytest_d4r.run.options import Options
 from pytest_d4r.run.recipe_cases import RecipeLaunches
 from pytest_d4r.sources.capture.d4r_layout import parse_manifest, scan
 from pytest_d4r.sources.capture.facts import parse_facts
-from pytest_d4r.support.tables import Table
 from suites.conformance import forms
 from tests import samples
 
@@ -127,7 +126,7 @@ def test_manifests(text):
 @given(mangled([FACTS]))
 def test_facts(text):
     with suppress(D4rError):
-        assert isinstance(parse_facts(Table.parse(text, "d4r.toml")).modules, tuple)
+        assert isinstance(parse_facts(text, "d4r.toml").modules, tuple)
 
 
 @seeded

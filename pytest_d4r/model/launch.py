@@ -181,7 +181,7 @@ class Launch:
     provenance: tuple[tuple[str, str], ...] = ()
     unproven: str = ""  # if set, why no replay of this launch proves anything
 
-    @property
+    @cached_property
     def arena(self) -> Allocation | None:
         plain = (each for each in self.allocations if not each.symbol)
         return max(plain, key=lambda allocation: allocation.size, default=None)

@@ -25,7 +25,7 @@ from pytest_d4r.sources.capture.facts import (
     LaunchFacts,
     annotate,
     facts_for,
-    parse_facts,
+    read_facts,
 )
 from pytest_d4r.sources.capture.folder import Capture, Entry
 from pytest_d4r.sources.capture.reader import (
@@ -39,7 +39,6 @@ from pytest_d4r.sources.capture.store import FolderStore
 from pytest_d4r.support import limits
 from pytest_d4r.support.files import safe_name, user_path
 from pytest_d4r.support.sources import is_source
-from pytest_d4r.support.tables import Table
 from pytest_d4r.support.text import counted
 
 if TYPE_CHECKING:
@@ -120,7 +119,7 @@ class Inputs:
         fact_files = list(settings.facts)
         if (settings.root / FACTS_NAME).is_file():
             fact_files.insert(0, settings.root / FACTS_NAME)
-        files = {path: parse_facts(Table.read(path)) for path in fact_files}
+        files = {path: read_facts(path) for path in fact_files}
         self.fact_files = files
         self._ignores = LaunchFacts(ignores=tuple(map(_ignore, settings.ignore)))
         self.supplies = Supplies(

@@ -86,7 +86,7 @@ class RecipeLaunches:
             return contents_of(launch, baseline_outputs(theirs, baseline))
         if not variant.expect:
             raise UnprovenError(
-                f"{self.path}: {step.where.place} has nothing to be compared with. Give it a "
+                f"{self.path}: {step.where.key} has nothing to be compared with. Give it a "
                 '`reference`, or run `d4r record` and name its capture as `expect = "DIR"`, or '
                 "name a baseline with --d4r-against."
             )
@@ -197,7 +197,7 @@ def _refuse_unseen_outputs(step: RecipeStep, ours: Launch, theirs: Launch) -> No
         return
     if unseen := sorted((written & shared) - declared):
         raise UnprovenError(
-            f"{step.where.source}: {step.where.place} may write {listing(unseen)}, which would not "
+            f"{step.where.source}: {step.where.key} may write {listing(unseen)}, which would not "
             "be held against the baseline. Declare each under `variables`, with an ignored region "
             "if it is scratch."
         )

@@ -10,7 +10,7 @@ import re
 import tomllib
 import unicodedata
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import cache
 from pathlib import Path
 from types import NoneType, UnionType
@@ -24,6 +24,7 @@ from typing import (
     get_args,
     get_origin,
     get_type_hints,
+    overload,
 )
 
 import msgspec
@@ -39,6 +40,7 @@ T = TypeVar("T")
 _LARGEST = 2**63 - 1
 Whole = Annotated[int, msgspec.Meta(ge=0, le=_LARGEST)]
 Positive = Annotated[int, msgspec.Meta(ge=1, le=_LARGEST)]
+Number = int | float  # a whole number stays exact
 
 # tomllib's time and memory grow with the square of the number of a key's parts.
 _KEY_PART = r"""[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
@@ -57,7 +59,7 @@ class Place(NamedTuple):
     key: str = ""
 
     def at(self, *keys: str | int) -> "Place":
-        inner = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in keys)
+        inner = "".join(f"[{key}]" if isinstance(key, int) else f".{key:.200}" for key in keys)
         return Place(self.source, self.key + inner if self.key else inner.removeprefix("."))
 
     def __str__(self) -> str:
@@ -144,17 +146,21 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return table
 
 
-def convert(data: Any, schema: type[T] | Any, place: Place) -> T:
+@overload
+def convert(data: Any, schema: type[T], place: Place) -> T: ...
+@overload
+def convert(data: Any, schema: object, place: Place) -> Any: ...
+def convert(data: Any, schema: object, place: Place) -> Any:
     """`schema` is a `Schema`, a dataclass, or any other type that msgspec knows."""
     try:
-        return _checked(data, schema, place)  # type: ignore[no-any-return]
+        return _checked(data, schema, place)
     except RecursionError:
         raise Place(place.source).error("nested too deeply") from None
 
 
 def _checked(data: Any, schema: Any, place: Place) -> Any:
     try:
-        return msgspec.convert(data, schema)
+        return msgspec.convert(data, schema, str_keys=True)
     except (msgspec.ValidationError, UnicodeError, OverflowError):
         respelled = _respelled(data, _member_for(data, schema), place)
     try:
@@ -200,7 +206,9 @@ def _respelled(data: Any, schema: Any, place: Place) -> Any:
     if isinstance(data, dict) and (fields := _fields(schema)):
         return _table(data, fields, place)
     if isinstance(data, dict) and _shape(schema) is dict and parts:
-        return {key: _checked(value, parts[1], place.at(key)) for key, value in data.items()}
+        values = [_checked(value, parts[1], place.at(str(key))) for key, value in data.items()]
+        keys = data if parts[0] is str else _numbered(data, place)
+        return dict(zip(keys, values, strict=True))
     if schema in (int, float):
         number = evaluate(data) if isinstance(data, str) else data
         if schema is int and isinstance(number, float) and number.is_integer():
@@ -209,10 +217,25 @@ def _respelled(data: Any, schema: Any, place: Place) -> Any:
     return data
 
 
+def _numbered(data: dict[str, Any], place: Place) -> list[int]:
+    """The keys of a table that has numbers for keys. They may have leading zeros."""
+    numbers: dict[int, str] = {}
+    for key in map(str, data):
+        if not re.fullmatch("[0-9]{1,18}", key):
+            raise place.at(key).error("this key must be a number")
+        if numbers.setdefault(int(key), key) != key:
+            raise place.at(key).error(f"is given twice, also as {numbers[int(key)]}")
+    return list(numbers)
+
+
+def check_keys(data: Mapping[str, Any], known: Collection[str], place: Place) -> None:
+    for key in map(str, data):
+        if key not in known:
+            raise place.at(key).error(f"unknown key. {suggest(key, known)}")
+
+
 def _table(data: dict[str, Any], fields: dict[str, tuple[Any, bool]], place: Place) -> Any:
-    for key in data:
-        if key not in fields:
-            raise place.at(key).error(f"unknown key. {suggest(str(key), fields)}")
+    check_keys(data, fields, place)
     for key, (_, is_required) in fields.items():
         if is_required and key not in data:
             raise place.at(key).error("missing. Add it.")
@@ -229,6 +252,8 @@ def _problem(data: Any, schema: Any, refusal: str) -> str:
     if choices:
         return f"unknown value {data!r:.60}. {suggest(str(data), choices)}"
     wanted = dict.fromkeys(_wanted(each) for each in members if each != types.NoneType())
+    if "a number" in wanted:
+        wanted.pop("a whole number", None)
     return f"must be {' or '.join(wanted)}, not {data!r:.60}"
 
 
@@ -244,6 +269,8 @@ def _wanted(info: types.Type) -> str:
             return "a whole number" + _range(info.ge, info.le)
         case types.FloatType():
             return "a number" + _range(info.ge, info.le)
+        case types.StrType(max_length=int(most)):
+            return f"a string of at most {most:,} characters"
         case types.StrType():
             return f"a string that matches {info.pattern}" if info.pattern else "a string"
         case types.BoolType():

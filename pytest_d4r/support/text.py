@@ -28,6 +28,7 @@ _UNPRINTABLE = re.compile(
 # GitHub obeys `::name::` at the start of a line. It, Azure and TeamCity obey `##name[` anywhere.
 _CI_COMMAND = re.compile(r"^([^\S\n]*+:):|(#)#(?=\w*+\[)", re.MULTILINE)
 _BREAK_TO_MARGIN = re.compile(r"\n(?=\S)")
+_DEEPEST_INDENT = 16
 _LONGEST_SUGGESTED = 200  # difflib's cost grows with the square of a word's length
 
 
@@ -64,12 +65,13 @@ def printable(*lines: str) -> str:
 
     Only an argument can start a line at the margin: what follows a break inside one is indented.
     """
-    text = "\n".join(_BREAK_TO_MARGIN.sub("\n  ", _without_controls(line)) for line in lines)
-    return _CI_COMMAND.sub(r"\1\2?", text)
+    return _CI_COMMAND.sub(r"\1\2?", "\n".join(map(_printable_line, lines)))
 
 
-def _without_controls(line: str) -> str:
-    return _UNPRINTABLE.sub("?", line.replace("\r\n", "\n"))
+def _printable_line(line: str) -> str:
+    line = _UNPRINTABLE.sub("?", line.replace("\r\n", "\n"))
+    indent = min(len(line) - len(line.lstrip(" ")), _DEEPEST_INDENT) + 2
+    return _BREAK_TO_MARGIN.sub("\n" + " " * indent, line)
 
 
 def listing(names: Collection[str], most: int = 30) -> str:

@@ -36,6 +36,7 @@ def is_clean(found):
 
 SAVINGS = {
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "cr": lambda text: text.replace("\n", "\r").encode(),
     "bom": lambda text: codecs.BOM_UTF8 + text.encode(),
     "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "blank-lines": lambda text: ("\n" + text.replace("\n", "  \n\n")).encode(),
@@ -119,10 +120,12 @@ def test_damage_fails_only_its_own_launch(capture, damage, phrase):
     assert {each.state for each in found.values()} == {"identical"}
 
 
-def test_a_sampler_is_assumed_aloud_or_stated(capture):
-    shutil.rmtree(capture / "run")
-    assumed = results(capture)[998]
-    assert (assumed.state, "was assumed" in assumed.notes[0]) == ("regressed", True)
+@pytest.mark.parametrize("logged", ["nothing", "view=0x7f10"])
+def test_a_sampler_that_the_log_does_not_give_must_be_stated(capture, logged):
+    log = capture / "run" / "run.log"
+    log.write_text(log.read_text().replace("view=(nil)", logged) if "=" in logged else "")
+    refused = results(capture)[998]
+    assert (refused.state, "`samplers.8 = {" in refused.reasons[0]) == ("unproven", True)
     Path("d4r.toml").write_text('[kernels."*"]\nsamplers.8 = { address = "wrap" }\n')
     assert is_clean(results(capture))
 

@@ -89,8 +89,8 @@ def read_launch():
     return LaunchReader(capture, capture.entries[0], LaunchFacts(), Supplies())
 
 
-def check(body, zero_stand_ins=False):
-    launch = replace(read_launch().launch, module=module_of(body))
+def check(body, zero_stand_ins=False, before=""):
+    launch = replace(read_launch().launch, module=module_of(body, before))
     return check_surface_reads(launch, zero_stand_ins=zero_stand_ins)
 
 
@@ -110,11 +110,30 @@ def test_a_texture_and_our_own_recording_need_nothing(folder):
     assert check(f"ld.param.u64 h, [p+8]; {LOAD}").notes == ()
 
 
-def test_a_handle_that_cannot_be_traced_is_never_passed_over_in_silence(folder):
-    assert "cannot be traced" in check(f"ld.global.u64 h, [at]; {FETCH}").notes[0]
-    assert "was not checked" in check(f"{FETCH} ?").notes[0]
+@pytest.mark.parametrize(
+    "body", [f"ld.global.u64 h, [at]; {FETCH}", f"ld.global.u64 h, [at]; {LOAD}", f"{FETCH} ?"]
+)
+def test_a_handle_that_cannot_be_traced_may_be_a_surfaces(folder, body):
     with pytest.raises(UnprovenError, match="may read the surface at offset 16"):
-        check(f"ld.global.u64 h, [at]; {LOAD}")
+        check(body)
+
+
+def test_a_variable_that_the_host_must_have_set_is_not_taken_for_zeros(folder):
+    body = "ld.const.u32 x, [gain];"
+    with pytest.raises(UnprovenError, match=r"reads the variable gain.*--d4r-zero-stand-ins"):
+        check(body, before=".const .u32 gain;")
+    assert "gain" in check(body, zero_stand_ins=True, before=".const .u32 gain;").notes[0]
+    assert check(body, before=".const .u32 gain = 2, unread;").notes == ()
+
+
+def test_a_texture_that_may_have_been_overwritten_needs_its_earlier_contents(folder):
+    dumped = samples.dump(Path("capture"), 1, 8)
+    earlier = dumped.read_bytes()
+    dumped.write_bytes(samples.dump(Path("capture"), 1, 16).read_bytes())
+    assert "as texture-8.bin" in read_launch().missing_inputs[0]
+    (folder / "texture-8.bin").write_bytes(earlier)
+    reader = read_launch()
+    assert (reader.missing_inputs, reader.launch.textures[0].data.array.tobytes()) == ([], earlier)
 
 
 def test_a_texture_handle_of_zero_is_an_absent_input(folder):

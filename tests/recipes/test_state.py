@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from pytest_d4r.devices.cpu.device import CpuDevice
-from pytest_d4r.errors import InputError
+from pytest_d4r.errors import InputError, UnprovenError
 from pytest_d4r.judge.outputs import compare
 from pytest_d4r.judge.parts import Produced
 from pytest_d4r.run.cases import Inputs
@@ -151,7 +151,7 @@ def test_a_recording_replays_serves_as_expect_and_is_recorded_again():
         ('buffers.t = { type = "u8", shape = 16, pointers.4 = "x" }', "a multiple of 8"),
         ('buffers.t = { type = "u8", shape = 8, pointers.0 = "z" }', "there is no buffer 'z'"),
         ('images.i = { width = 2, height = 3, cube = true, format = "u8" }', "cannot have 6"),
-        ('images.i = { width = 2, depth = 3, format = "u8" }', "images.i.height: missing"),
+        ('images.i = { width = 2, depth = 3, format = "u8" }', "images.i: `height` is missing"),
     ],
 )
 def test_mistakes_are_named(head, words):
@@ -184,3 +184,11 @@ def test_bisection_finds_an_edit_in_a_wider_launch(launch, old, new):
         assert results(recipe) != [[]]
         edit(recipe.with_suffix(".ptx"), new, old)
         assert results(recipe) == [[]]
+
+
+def test_a_variable_that_cannot_be_carried_on_makes_its_reader_unproven():
+    write("", ("hide", '"x", "y"', None), ("seek", '"y", "y"', "{'y': 11}"))
+    edit(Path("k.ptx"), ".u64 hidden;", ".u64 hidden = generic(total);")
+    (case,) = RecipeLaunches(Path("r.toml").absolute(), Inputs(Options())).cases
+    with pytest.raises(UnprovenError, match="an earlier launch may have changed hidden"):
+        case.load(CpuDevice())

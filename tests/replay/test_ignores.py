@@ -7,7 +7,6 @@ from pytest_d4r.judge.outputs import compare
 from pytest_d4r.judge.parts import Produced
 from pytest_d4r.model import Allocation, Blob, Launch, Module, Outputs, Pointer
 from pytest_d4r.sources.capture.facts import annotate, facts_for, parse_facts
-from pytest_d4r.support.tables import Table
 
 # One arena of 100 bytes, and where the pointer at each offset of the arguments leads.
 DELTAS = {0: 10, 8: 40, 16: 70, 24: 70}
@@ -19,9 +18,7 @@ def annotated(facts):
     launch = Launch(
         Module("", ""), "k", (1, 1, 1), (1, 1, 1), allocations=(arena,), pointers=pointers
     )
-    return annotate(
-        launch, facts_for("k", 1, [parse_facts(Table.parse(f"[kernels.k]\n{facts}", ""))])
-    )
+    return annotate(launch, facts_for("k", 1, [parse_facts(f"[kernels.k]\n{facts}", "")]))
 
 
 def with_one_wrong_byte(launch, byte):

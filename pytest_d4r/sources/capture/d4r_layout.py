@@ -297,16 +297,17 @@ def scan(stream: BinaryIO, wanted: Mapping[int, list[int]]) -> Handles:
 
 
 def _fields(line: bytes) -> Fields:
-    return dict(_FIELD.findall(line.decode("latin-1")))
+    return dict(_FIELD.findall(line.decode("ascii", "replace")))
 
 
 def _whole_lines(stream: BinaryIO) -> Iterator[bytes]:
     rest = b""
     while chunk := stream.read(_CHUNK):
-        # Dropping NULs turns UTF-16 lines into ASCII, also where encodings are mixed.
+        # Programs write to one log in several encodings, so it is searched and never decoded.
+        # Without its NULs, a line that PowerShell saved as UTF-16 is ASCII.
         data = rest + chunk.replace(b"\0", b"")
         # A log with no line ends must not pile up in `rest`.
-        cut = max(data.rfind(b"\n") + 1, len(data) - _LONGEST_LINE)
+        cut = max(data.rfind(b"\n") + 1, data.rfind(b"\r") + 1, len(data) - _LONGEST_LINE)
         rest = data[cut:]
         yield data[:cut]
     yield rest

@@ -5,11 +5,15 @@ Tables are keyed by a kernel pattern or a launch's number. `facts_for` merges th
 """
 
 import re
+import sys
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from fnmatch import fnmatchcase
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
+import msgspec
 import numpy as np
 
 from pytest_d4r.model import (
@@ -23,24 +27,27 @@ from pytest_d4r.model import (
     Tolerance,
 )
 from pytest_d4r.model.launch import ADDRESS_MODES, FILTERS, NORMALIZED_COORDINATES, READ_AS_INTEGER
-from pytest_d4r.support.tables import Table
-from pytest_d4r.support.text import counted
+from pytest_d4r.support import limits
+from pytest_d4r.support.schema import (
+    Number,
+    Place,
+    Positive,
+    Schema,
+    Whole,
+    check_version,
+    convert,
+    parse_toml,
+)
+from pytest_d4r.support.text import counted, read_text
 
 FACTS_NAME = "d4r.toml"
 FACTS_VERSION = 1
-SAMPLER_KEYS = ("address", "filter", "normalized", "read_as_integer", "border")
-_LAUNCH_KEYS = (
-    "type",
-    "ignore",
-    "regions",
-    "samplers",
-    "pitches",
-    "tolerances",
-    "module",
-    "label",
-    "lanes",
-    "notes",
-)
+if TYPE_CHECKING:
+    ElementName = str
+else:
+    ElementName = Literal[*ELEMENTS]
+_AddressMode = Literal["wrap", "clamp", "mirror", "border"]
+_Filter = Literal["point", "linear"]
 _IGNORE = re.compile(r"([0-9]{1,9})(?::([0-3]))?")
 
 
@@ -58,29 +65,97 @@ class Ignore:
         return cls(int(offset), int(channel) if channel else None)
 
 
-@dataclass(frozen=True)
-class RegionFact:
+class ToleranceTable(Schema):
+    abs: Number = 0
+    rel: Number = 0
+    ulp: Whole = 0
+    any_nan: bool = False
+
+    def __post_init__(self) -> None:
+        for key, value in (("abs", self.abs), ("rel", self.rel)):
+            if not 0 <= value <= sys.float_info.max:
+                raise ValueError(f"{key} must be finite and not negative")
+
+    @property
+    def value(self) -> Tolerance:
+        return Tolerance(**msgspec.structs.asdict(self))
+
+
+class SamplerTable(Schema, kw_only=True):
+    address: Annotated[tuple[_AddressMode, ...], msgspec.Meta(max_length=3)] = ()
+    filter: _Filter = "point"
+    normalized: bool = True
+    read_as_integer: bool = False
+    border: Annotated[tuple[float, ...], msgspec.Meta(max_length=4)] = ()
+
+    @property
+    def value(self) -> Sampler:
+        address = [ADDRESS_MODES[mode] for mode in self.address or ["clamp"]]
+        u, v, *third = address * 2 if len(address) == 1 else address
+        flags = NORMALIZED_COORDINATES if self.normalized else 0
+        if self.read_as_integer:
+            flags |= READ_AS_INTEGER
+        with np.errstate(over="ignore"):  # the driver holds them as 32-bit floats
+            red, green, blue, alpha = np.array([*self.border, 0, 0, 0, 0][:4], np.float32).tolist()
+        return Sampler(
+            address=(u, v),
+            filter=FILTERS[self.filter],
+            flags=flags,
+            address_w=third[0] if third else None,
+            border=(red, green, blue, alpha),
+        )
+
+
+class RegionTable(Schema):
     """In the arena, unless it names a pointer's offset or an allocation."""
 
-    where: Table
-    pointer: int | None
-    allocation: int | None
-    start: int
-    size: int | None
-    element: Element | None
-    ignored: bool
-    tolerance: Tolerance | None
-    name: str
+    pointer: Whole | None = None
+    allocation: Whole | None = None
+    start: Whole = 0
+    bytes: Whole | None = None
+    type: ElementName | None = None
+    ignore: bool = False
+    tolerance: ToleranceTable | None = None
+    name: str = ""
+
+    def __post_init__(self) -> None:
+        if self.pointer is not None and self.allocation is not None:
+            raise ValueError("give `pointer` or `allocation`, not both")
+        if not self.type and (self.tolerance or not self.ignore):
+            raise ValueError("a region needs a `type`, or `ignore = true`")
+
+
+class _LaunchTable(Schema):
+    type: ElementName | None = None
+    ignore: tuple[str | int, ...] = ()
+    regions: tuple[RegionTable, ...] = ()
+    samplers: dict[Whole, SamplerTable] = {}
+    pitches: dict[Whole, Positive] = {}
+    tolerances: dict[Whole, ToleranceTable] = {}
+    scratch: tuple[str, ...] = ()
+    module: str = ""
+    label: str = ""
+    lanes: Whole = 0
+    notes: tuple[str, ...] = ()
+
+
+class _FactsFile(Schema):
+    version: int = 1
+    modules: tuple[str, ...] = ()
+    provenance: dict[str, str] = {}
+    kernels: dict[str, _LaunchTable] = {}
+    launches: dict[Whole, _LaunchTable] = {}
 
 
 @dataclass(frozen=True)
 class LaunchFacts:
     element: Element | None = None
     ignores: tuple[Ignore, ...] = ()
-    regions: tuple[RegionFact, ...] = ()
+    regions: tuple[tuple[Place, RegionTable], ...] = ()
     samplers: Mapping[int, Sampler] = field(default_factory=dict)
     pitches: Mapping[int, int] = field(default_factory=dict)
     tolerances: Mapping[int, Tolerance] = field(default_factory=dict)
+    scratch: tuple[str, ...] = ()  # module variables that a gate does not compare
     module: str = ""
     label: str = ""
     lanes: int = 0
@@ -136,167 +211,110 @@ def facts_for(kernel: str, sequence: int, sources: Iterable[Facts]) -> LaunchFac
     return merged
 
 
-def parse_facts(root: Table) -> Facts:
-    root.check_version(FACTS_VERSION, default=1)
-    root.only("version", "modules", "provenance", "kernels", "launches")
-    kernels = root.table("kernels")
-    launches = root.table("launches")
-    provenance = root.table("provenance")
+def read_facts(path: Path) -> Facts:
+    return parse_facts(read_text(path), path)
+
+
+def parse_facts(text: str, source: object) -> Facts:
+    place = Place(str(source))
+    data = parse_toml(text, source)
+    check_version(data, FACTS_VERSION, place, default=1)
+    file = convert(data, _FactsFile, place)
+    # Each launch is matched with each pattern.
+    limits.check(len(file.kernels), limits.KERNEL_PATTERNS, f"{place}: the number of patterns")
     return Facts(
-        kernels={pattern: _launch_facts(kernels.table(pattern)) for pattern in kernels},
+        kernels={
+            pattern: _launch_facts(table, place.at("kernels", pattern))
+            for pattern, table in file.kernels.items()
+        },
         launches={
-            number: _launch_facts(launches.table(key)) for number, key in _numbered(launches)
+            number: _launch_facts(table, place.at("launches", str(number)))
+            for number, table in file.launches.items()
         },
-        modules=root.texts("modules"),
-        provenance=tuple((key, provenance.text(key)) for key in provenance),
+        modules=file.modules,
+        provenance=tuple(file.provenance.items()),
     )
 
 
-def parse_sampler(table: Table) -> Sampler:
-    modes = table.array("address")
-    address = [modes.choice(axis, ADDRESS_MODES) for axis in modes] or [ADDRESS_MODES["clamp"]]
-    if len(address) > 3:
-        raise table.error("address", "takes one mode, or one for each axis")
-    if len(address) == 1:
-        address *= 2
-    flags = NORMALIZED_COORDINATES if table.flag("normalized", True) else 0
-    if table.flag("read_as_integer"):
-        flags |= READ_AS_INTEGER
-    return Sampler(
-        address=(address[0], address[1]),
-        filter=table.choice("filter", FILTERS, "point"),
-        flags=flags,
-        address_w=address[2] if len(address) == 3 else None,
-        border=_border(table),
-    )
-
-
-def _border(table: Table) -> tuple[float, float, float, float]:
-    items = table.array("border")
-    if len(items.data) > 4:
-        raise table.error("border", "takes up to four numbers, one for each channel")
-    given = [items.number(f"[{channel}]", 0) for channel in range(4)]
-    with np.errstate(over="ignore"):  # the driver holds them as 32-bit floats
-        red, green, blue, alpha = (float(np.float32(number)) for number in given)
-    return red, green, blue, alpha
-
-
-def parse_tolerance(table: Table) -> Tolerance:
-    table.only("abs", "rel", "ulp", "any_nan")
-    for key in ("abs", "rel"):
-        if not 0 <= table.number(key, 0) < float("inf"):
-            raise table.error(key, "must be finite and not negative")
-    return Tolerance(
-        abs=table.number("abs", 0),
-        rel=table.number("rel", 0),
-        ulp=table.integer("ulp", 0),
-        any_nan=table.flag("any_nan"),
-    )
-
-
-def optional_tolerance(table: Table) -> Tolerance | None:
-    return parse_tolerance(table.table("tolerance")) if "tolerance" in table else None
-
-
-def optional_element(table: Table) -> Element | None:
-    return table.choice("type", ELEMENTS) if "type" in table else None
-
-
-def _numbered(table: Table) -> list[tuple[int, str]]:
-    for key in table:
-        if not re.fullmatch(r"[0-9]{1,18}", key):
-            raise table.error(key, "this key must be a number")
-    return [(int(key), key) for key in table]
-
-
-def _launch_facts(table: Table) -> LaunchFacts:
-    table.only(*_LAUNCH_KEYS)
-    samplers = table.table("samplers")
-    pitches = table.table("pitches")
-    tolerances = table.table("tolerances")
-    ignores = table.array("ignore")
+def _launch_facts(table: _LaunchTable, place: Place) -> LaunchFacts:
     return LaunchFacts(
-        element=optional_element(table),
-        ignores=tuple(_ignore(ignores, key) for key in ignores),
-        regions=tuple(map(_region, table.tables("regions"))),
-        samplers={
-            offset: parse_sampler(samplers.table(key).only(*SAMPLER_KEYS))
-            for offset, key in _numbered(samplers)
-        },
-        pitches={offset: pitches.integer(key, least=1) for offset, key in _numbered(pitches)},
-        tolerances={
-            offset: parse_tolerance(tolerances.table(key)) for offset, key in _numbered(tolerances)
-        },
-        module=table.text("module", ""),
-        label=table.text("label", ""),
-        lanes=table.integer("lanes", 0),
-        notes=table.texts("notes"),
+        element=ELEMENTS.get(table.type or ""),
+        ignores=tuple(_ignore(each, place.at("ignore", n)) for n, each in enumerate(table.ignore)),
+        regions=tuple((place.at("regions", n), each) for n, each in enumerate(table.regions)),
+        samplers={offset: each.value for offset, each in table.samplers.items()},
+        pitches=table.pitches,
+        tolerances={offset: each.value for offset, each in table.tolerances.items()},
+        scratch=table.scratch,
+        module=table.module,
+        label=table.label,
+        lanes=table.lanes,
+        notes=table.notes,
     )
 
 
-def _ignore(items: Table, key: str) -> Ignore:
-    if ignore := Ignore.parse(str(items.value(key))):
+def _ignore(given: str | int, place: Place) -> Ignore:
+    if ignore := Ignore.parse(str(given)):
         return ignore
-    raise items.error(key, 'must be OFFSET or OFFSET:CHANNEL, as in "112:3"')
-
-
-def _region(table: Table) -> RegionFact:
-    table.only("pointer", "allocation", "start", "bytes", "type", "ignore", "tolerance", "name")
-    pointer = _optional_integer(table, "pointer")
-    allocation = _optional_integer(table, "allocation")
-    size = _optional_integer(table, "bytes")
-    if pointer is not None and allocation is not None:
-        raise table.error("pointer", "give `pointer` or `allocation`, not both")
-    if "type" not in table and ("tolerance" in table or not table.flag("ignore")):
-        raise table.error("type", "missing. A region needs a `type`, or `ignore = true`.")
-    return RegionFact(
-        where=table,
-        pointer=pointer,
-        allocation=allocation,
-        start=table.integer("start", 0),
-        size=size,
-        element=optional_element(table),
-        ignored=table.flag("ignore"),
-        tolerance=optional_tolerance(table),
-        name=table.text("name", ""),
-    )
-
-
-def _optional_integer(table: Table, key: str) -> int | None:
-    return table.integer(key) if key in table else None
+    raise place.error('must be OFFSET or OFFSET:CHANNEL, as in "112:3"')
 
 
 def annotate(launch: Launch, facts: LaunchFacts) -> Launch:
+    ignored = {ignore.offset for ignore in facts.ignores if ignore.channel is None}
+    deltas: dict[int, dict[int, int]] = defaultdict(dict)  # by allocation, then pointer's offset
+    for pointer in launch.pointers:
+        deltas[pointer.allocation][pointer.offset] = pointer.delta
+    stated = _regions_by_allocation(launch, facts)
+    allocations = []
+    for allocation in launch.allocations:
+        if facts.element and allocation is launch.arena:
+            typed = Region(0, allocation.size, facts.element)
+            allocation = replace(allocation, regions=(typed, *allocation.regions))
+        index = allocation.index
+        allocations.append(_with_regions(allocation, stated[index], deltas[index], ignored))
     return replace(
         launch,
-        allocations=tuple(_allocation(launch, each, facts) for each in launch.allocations),
+        allocations=tuple(allocations),
         surfaces=tuple(_surface(each, facts) for each in launch.surfaces),
         lanes=facts.lanes or launch.lanes,
-        notes=launch.notes + facts.notes + _notes_on_shared_pointers(launch, facts),
+        notes=launch.notes + facts.notes + _notes_on_shared_pointers(launch, ignored),
     )
 
 
-def _allocation(launch: Launch, allocation: Allocation, facts: LaunchFacts) -> Allocation:
-    pointers = [pointer for pointer in launch.pointers if pointer.allocation == allocation.index]
-    deltas = {pointer.offset: pointer.delta for pointer in pointers}
-    ignored = _ignored_pointers(facts)
+def _regions_by_allocation(
+    launch: Launch, facts: LaunchFacts
+) -> dict[int | None, list[tuple[Place, RegionTable]]]:
+    """Under None are those that the launch has no allocation for."""
+    targets = {pointer.offset: pointer.allocation for pointer in launch.pointers}
+    arena = launch.arena.index if launch.arena else None
+    found = defaultdict(list)
+    for place, table in facts.regions:
+        if table.pointer is not None:
+            index = targets.get(table.pointer)
+        else:
+            index = arena if table.allocation is None else table.allocation
+        found[index].append((place, table))
+    return found
+
+
+def _with_regions(
+    allocation: Allocation,
+    stated: list[tuple[Place, RegionTable]],
+    deltas: dict[int, int],
+    ignored: set[int],
+) -> Allocation:
     regions = list(allocation.regions)
     name = allocation.name
     claimed = []  # the regions whose size shows that they are a compared pointer's data
-    if facts.element and allocation is launch.arena:
-        regions.insert(0, Region(0, allocation.size, facts.element))
-    for fact in facts.regions:
-        if not _applies(fact, launch, allocation, deltas):
-            continue
-        origin = 0 if fact.pointer is None else deltas[fact.pointer]
-        region = _placed(fact, origin, allocation)
-        if fact.pointer is not None and fact.size is None and fact.ignored:
-            others = [delta for offset, delta in deltas.items() if offset != fact.pointer]
+    for place, table in stated:
+        origin = 0 if table.pointer is None else deltas[table.pointer]
+        region = _placed(table, place, origin, allocation)
+        if table.pointer is not None and table.bytes is None and table.ignore:
+            others = [delta for offset, delta in deltas.items() if offset != table.pointer]
             region = replace(region, stop=max(_reach(origin, others, allocation), region.start))
-        elif fact.pointer not in (None, *ignored) and fact.size is not None:
+        elif table.pointer is not None and table.pointer not in ignored and table.bytes is not None:
             claimed.append(region)
         regions.append(region)
-        name = fact.name or name
+        name = table.name or name
     regions += _behind_ignored_pointers(allocation, deltas, ignored, claimed)
     return replace(allocation, regions=tuple(regions), name=name)
 
@@ -315,20 +333,6 @@ def _behind_ignored_pointers(
     return regions
 
 
-def _ignored_pointers(facts: LaunchFacts) -> set[int]:
-    return {ignore.offset for ignore in facts.ignores if ignore.channel is None}
-
-
-def _applies(
-    fact: RegionFact, launch: Launch, allocation: Allocation, deltas: dict[int, int]
-) -> bool:
-    if fact.pointer is not None:
-        return fact.pointer in deltas
-    if fact.allocation is not None:
-        return fact.allocation == allocation.index
-    return allocation is launch.arena
-
-
 def _reach(start: int, others: list[int], allocation: Allocation) -> int:
     """A capture gives a pointer no size, so its data is taken to end where another's starts."""
     return min([allocation.size, *(delta for delta in others if delta >= start)])
@@ -344,8 +348,7 @@ def _unclaimed(start: int, stop: int, claimed: list[Region]) -> list[Region]:
     return [region for region in regions if region.start < region.stop]
 
 
-def _notes_on_shared_pointers(launch: Launch, facts: LaunchFacts) -> tuple[str, ...]:
-    ignored = _ignored_pointers(facts)
+def _notes_on_shared_pointers(launch: Launch, ignored: set[int]) -> tuple[str, ...]:
     compared = {
         (pointer.allocation, pointer.delta): pointer
         for pointer in launch.pointers
@@ -358,16 +361,17 @@ def _notes_on_shared_pointers(launch: Launch, facts: LaunchFacts) -> tuple[str, 
     )
 
 
-def _placed(fact: RegionFact, origin: int, allocation: Allocation) -> Region:
-    start = origin + fact.start
-    stop = allocation.size if fact.size is None else start + fact.size
+def _placed(table: RegionTable, place: Place, origin: int, allocation: Allocation) -> Region:
+    start = origin + table.start
+    stop = allocation.size if table.bytes is None else start + table.bytes
     if not start <= stop <= allocation.size:
-        raise fact.where.error(
-            "",
+        raise place.error(
             f"bytes {start} to {stop} are not inside allocation {allocation.index} "
             f"({counted(allocation.size, 'byte')}). Mend the region, or narrow the kernel pattern.",
         )
-    return Region(start, stop, fact.element, ignored=fact.ignored, tolerance=fact.tolerance)
+    element = ELEMENTS.get(table.type or "")
+    tolerance = table.tolerance.value if table.tolerance else None
+    return Region(start, stop, element, ignored=table.ignore, tolerance=tolerance)
 
 
 def _surface(surface: Surface, facts: LaunchFacts) -> Surface:

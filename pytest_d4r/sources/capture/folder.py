@@ -36,7 +36,6 @@ from pytest_d4r.sources.capture.store import PACK_NAME, FolderStore, PackStore, 
 from pytest_d4r.sources.capture.zluda_trace import OnlyModules, is_trace
 from pytest_d4r.support import limits
 from pytest_d4r.support.files import leaves_folder
-from pytest_d4r.support.tables import Table
 from pytest_d4r.support.text import counted, listing
 
 SEARCH_DEPTH = 3
@@ -99,9 +98,9 @@ class Capture:
                 manifest = manifest_of(self.store, entry.folder)
                 entry = replace(
                     entry,
-                    kernel=manifest.text("kernel"),
-                    label=manifest.text("label", ""),
-                    module=manifest.text("module", ""),
+                    kernel=manifest.kernel,
+                    label=manifest.label,
+                    module=manifest.module,
                 )
             yield entry
 
@@ -160,7 +159,7 @@ class Capture:
     @cached_property
     def facts(self) -> Facts:
         text = read_text(self.store, FACTS_NAME) or ""
-        return parse_facts(Table.parse(text, self.store.place(FACTS_NAME)))
+        return parse_facts(text, self.store.place(FACTS_NAME))
 
     @property
     def device_kind(self) -> str:

@@ -8,12 +8,14 @@ import re
 import struct
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
-from typing import Any
+from typing import Annotated, Any
 
 import tomli_w
+from msgspec import Meta, structs, to_builtins
 
 from pytest_d4r.errors import InputError
 from pytest_d4r.model import (
+    ELEMENTS,
     Allocation,
     Blob,
     Handle,
@@ -25,6 +27,7 @@ from pytest_d4r.model import (
     Sampler,
     Surface,
     Texture,
+    Tolerance,
     Window,
 )
 from pytest_d4r.model.consistency import inconsistencies
@@ -33,32 +36,124 @@ from pytest_d4r.sources.capture.d4r_layout import NAME_LENGTH, check_shape, imag
 from pytest_d4r.sources.capture.facts import (
     FACTS_NAME,
     FACTS_VERSION,
-    optional_element,
-    optional_tolerance,
+    ElementName,
+    ToleranceTable,
 )
 from pytest_d4r.sources.capture.store import Store, read_text
 from pytest_d4r.support import limits
 from pytest_d4r.support.files import safe_name
-from pytest_d4r.support.tables import Table
-from pytest_d4r.support.text import counted
+from pytest_d4r.support.schema import Place, Schema, Whole, check_version, convert, parse_json
+from pytest_d4r.support.text import counted, suggest
 
 MANIFEST = "launch.json"
 VERSION = 1
 _AGAIN = "Copy or record the capture again."
 _MODULE_NAME = re.compile(r"modules/[\w-][\w.-]*", re.ASCII)
-_LAUNCH_KEYS = (
-    *("version", "sequence", "kernel", "label", "module", "grid", "block", "shared_bytes", "args"),
-    *("pointers", "allocations", "textures", "surfaces", "lanes", "notes", "unproven"),
-)
-_ALLOCATION_KEYS = (
-    *("index", "base", "bytes", "name", "symbol", "regions"),
-    *("pointers", "handles", "may_gain_pointers"),
-)
-_IMAGE_KEYS = ("offsets", "shape", "reference")
-
-Plain = dict[str, Any]
 LAUNCHES = "launches"
 Put = Callable[[str, Blob], None]
+_Word = Annotated[int, Meta(ge=0, le=2**32 - 1)]
+_Bit = Annotated[int, Meta(ge=0, le=1)]
+_Offsets = Annotated[tuple[Whole, ...], Meta(min_length=1, max_length=limits.ARGUMENT_BYTES)]
+_PointerRows = tuple[tuple[Whole, Whole, Whole], ...]
+
+
+class _Region(Schema):
+    start: Whole
+    stop: Whole
+    type: ElementName | None = None
+    ignore: bool = False
+    tolerance: ToleranceTable | None = None
+
+
+class _Allocation(Schema):
+    index: Annotated[int, Meta(ge=0, le=2**31)]
+    base: Annotated[int, Meta(ge=0)]
+    bytes: Annotated[int, Meta(ge=0, le=limits.ALLOCATION_BYTES)]
+    name: str = ""
+    symbol: str = ""
+    regions: tuple[_Region, ...] = ()
+    pointers: _PointerRows = ()
+    handles: tuple[tuple[Whole, Whole], ...] = ()
+    may_gain_pointers: bool = False
+
+    def __post_init__(self) -> None:
+        if self.base + self.bytes >= 2**64:
+            raise ValueError("`base` is not an address of 64 bits")
+        if not all(each.start <= each.stop <= self.bytes for each in self.regions):
+            raise ValueError(f"one of its regions is outside its {counted(self.bytes, 'byte')}")
+
+
+class _Shape(Schema):
+    geometry: str
+    width: Whole
+    height: Whole  # of one slice
+    slices: Whole
+    channels: Whole
+    format: Whole
+
+
+class _Sampler(Schema):
+    address: Annotated[
+        tuple[Annotated[int, Meta(ge=0, le=3)], ...], Meta(min_length=2, max_length=3)
+    ]
+    filter: _Bit
+    flags: _Word
+    anisotropy: _Word
+    mip_filter: _Bit
+    border: tuple[_Word, _Word, _Word, _Word]  # as bits, since JSON has no NaN or infinity
+
+
+class _Window(Schema):
+    allocation: Whole
+    delta: Whole
+    pitch: Whole
+
+
+class _Texture(Schema, kw_only=True):
+    offsets: _Offsets
+    shape: _Shape
+    reference: str = ""
+    sampler: _Sampler
+    window: _Window | None = None
+
+
+class _Surface(Schema, kw_only=True):
+    offsets: _Offsets
+    shape: _Shape
+    reference: str = ""
+    has_before: bool
+    name: str = ""
+    ignored_channels: tuple[Whole, ...] = ()
+    tolerance: ToleranceTable | None = None
+
+    def __post_init__(self) -> None:
+        if any(channel >= self.shape.channels for channel in self.ignored_channels):
+            raise ValueError("`ignored_channels` names a channel that it does not have")
+
+
+class LaunchFile(Schema):
+    """The lists have no default, as a lost key would read as an empty one."""
+
+    version: int
+    sequence: Whole
+    kernel: str
+    grid: tuple[_Word, _Word, _Word]
+    block: tuple[_Word, _Word, _Word]
+    args: str
+    pointers: _PointerRows
+    allocations: tuple[_Allocation, ...]
+    textures: tuple[_Texture, ...]
+    surfaces: tuple[_Surface, ...]
+    label: str = ""
+    module: str = ""
+    shared_bytes: Whole = 0
+    lanes: Whole = 0
+    notes: tuple[str, ...] = ()
+    unproven: str = ""
+
+    def __post_init__(self) -> None:
+        if self.module and not _MODULE_NAME.fullmatch(self.module):
+            raise ValueError("module: must name a file in the capture's modules/ folder")
 
 
 def module_name(module: Module) -> str:
@@ -84,19 +179,17 @@ def before_name(index: int) -> str:
 
 
 def launch_json(launch: Launch, label: str) -> bytes:
-    required = {
-        "version": VERSION,
-        "sequence": launch.sequence,
-        "kernel": launch.kernel,
-        "grid": launch.grid,
-        "block": launch.block,
-        "args": launch.args.hex(),
-        "pointers": _pointer_rows(launch.pointers),
-        "allocations": [_plain_allocation(each) for each in launch.allocations],
-        "textures": [_plain_texture(each) for each in launch.textures],
-        "surfaces": [_plain_surface(each) for each in launch.surfaces],
-    }
-    plain = required | _those_set(
+    file = LaunchFile(
+        version=VERSION,
+        sequence=launch.sequence,
+        kernel=launch.kernel,
+        grid=launch.grid,
+        block=launch.block,
+        args=launch.args.hex(),
+        pointers=_pointer_rows(launch.pointers),
+        allocations=tuple(map(_stored_allocation, launch.allocations)),
+        textures=tuple(map(_stored_texture, launch.textures)),
+        surfaces=tuple(map(_stored_surface, launch.surfaces)),
         label=label,
         module=module_name(launch.module),
         shared_bytes=launch.shared_bytes,
@@ -104,77 +197,79 @@ def launch_json(launch: Launch, label: str) -> bytes:
         notes=launch.notes,
         unproven=launch.unproven,
     )
-    lines = [f" {json.dumps(key)}: {json.dumps(value)}" for key, value in plain.items()]
+    lines = [f" {json.dumps(key)}: {json.dumps(value)}" for key, value in to_builtins(file).items()]
     return ("{\n" + ",\n".join(lines) + "\n}\n").encode()
 
 
-def _those_set(**values: Any) -> Plain:
-    return {key: value for key, value in values.items() if value}
+def _pointer_rows(pointers: tuple[Pointer, ...]) -> _PointerRows:
+    return tuple((each.offset, each.allocation, each.delta) for each in pointers)
 
 
-def _pointer_rows(pointers: tuple[Pointer, ...]) -> list[list[int]]:
-    return [[each.offset, each.allocation, each.delta] for each in pointers]
+def _stored_tolerance(tolerance: Tolerance | None) -> ToleranceTable | None:
+    return ToleranceTable(**asdict(tolerance)) if tolerance else None
 
 
-def _plain_allocation(allocation: Allocation) -> Plain:
-    required = {"index": allocation.index, "base": allocation.base, "bytes": allocation.size}
-    return required | _those_set(
+def _stored_allocation(allocation: Allocation) -> _Allocation:
+    return _Allocation(
+        index=allocation.index,
+        base=allocation.base,
+        bytes=allocation.size,
         name=allocation.name,
         symbol=allocation.symbol,
-        regions=[_plain_region(each) for each in allocation.regions],
+        regions=tuple(map(_stored_region, allocation.regions)),
         pointers=_pointer_rows(allocation.pointers),
-        handles=[[each.offset, each.image] for each in allocation.handles],
+        handles=tuple((each.offset, each.image) for each in allocation.handles),
         may_gain_pointers=allocation.may_gain_pointers,
     )
 
 
-def _plain_region(region: Region) -> Plain:
-    return {"start": region.start, "stop": region.stop} | _those_set(
-        type=region.element and region.element.name,
-        ignore=region.ignored,
-        tolerance=region.tolerance and asdict(region.tolerance),
-    )
+def _stored_region(region: Region) -> _Region:
+    element = region.element.name if region.element else None
+    tolerance = _stored_tolerance(region.tolerance)
+    return _Region(region.start, region.stop, element, region.ignored, tolerance)
 
 
-def _plain_image(image: Texture | Surface) -> Plain:
-    shape = image.shape
-    plain_shape = {
-        "geometry": shape.geometry,
-        "width": shape.width,
-        "height": shape.slice_height,
-        "slices": shape.slices,
-        "channels": shape.channels,
-        "format": shape.format.code,
-    }
-    return {"offsets": image.offsets, "shape": plain_shape} | _those_set(reference=image.reference)
+def _stored_shape(shape: ImageShape) -> _Shape:
+    sides = shape.width, shape.slice_height, shape.slices
+    return _Shape(shape.geometry, *sides, shape.channels, shape.format.code)
 
 
-def _plain_texture(texture: Texture) -> Plain:
+def _stored_texture(texture: Texture) -> _Texture:
     sampler = texture.sampler
-    plain_sampler = {
-        "address": sampler.address if sampler.address_w is None else sampler.address_modes,
-        "filter": sampler.filter,
-        "flags": sampler.flags,
-        "anisotropy": sampler.anisotropy,
-        "mip_filter": sampler.mip_filter,
-        # As bits, since JSON has no NaN or infinity.
-        "border": struct.unpack("<4I", struct.pack("<4f", *sampler.border)),
-    }
-    window = texture.window and asdict(texture.window)
-    return _plain_image(texture) | _those_set(sampler=plain_sampler, window=window)
-
-
-def _plain_surface(surface: Surface) -> Plain:
-    required = _plain_image(surface) | {"has_before": surface.before is not None}
-    return required | _those_set(
-        name=surface.name,
-        ignored_channels=sorted(surface.ignored_channels),
-        tolerance=surface.tolerance and asdict(surface.tolerance),
+    return _Texture(
+        offsets=texture.offsets,
+        shape=_stored_shape(texture.shape),
+        reference=texture.reference,
+        sampler=_Sampler(
+            address=sampler.address if sampler.address_w is None else sampler.address_modes,
+            filter=sampler.filter,
+            flags=sampler.flags,
+            anisotropy=sampler.anisotropy,
+            mip_filter=sampler.mip_filter,
+            border=struct.unpack("<4I", struct.pack("<4f", *sampler.border)),
+        ),
+        window=_Window(**asdict(texture.window)) if texture.window else None,
     )
 
 
-def manifest_of(store: Store, folder: str) -> Table:
-    place = store.place(f"{folder}/{MANIFEST}")
+def _stored_surface(surface: Surface) -> _Surface:
+    return _Surface(
+        offsets=surface.offsets,
+        shape=_stored_shape(surface.shape),
+        reference=surface.reference,
+        has_before=surface.before is not None,
+        name=surface.name,
+        ignored_channels=tuple(sorted(surface.ignored_channels)),
+        tolerance=_stored_tolerance(surface.tolerance),
+    )
+
+
+def manifest_place(store: Store, folder: str) -> Place:
+    return Place(store.place(f"{folder}/{MANIFEST}"))
+
+
+def manifest_of(store: Store, folder: str) -> LaunchFile:
+    place = manifest_place(store, folder)
     text = read_text(store, f"{folder}/{MANIFEST}")
     if text is None:
         raise InputError(
@@ -182,50 +277,52 @@ def manifest_of(store: Store, folder: str) -> Table:
             "Delete the launch's folder, or record the capture again."
         )
     try:
-        manifest = Table({"": json.loads(text)}, place).table("")
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{place} is damaged ({error}). {_AGAIN}") from None
-    manifest.check_version(VERSION)
-    manifest.only(*_LAUNCH_KEYS)
-    if "module" in manifest and not _MODULE_NAME.fullmatch(manifest.text("module")):
-        raise manifest.error("module", "must name a file in the capture's modules/ folder")
-    return manifest
+        data = parse_json(text, place)
+    except InputError as error:
+        raise InputError(f"{error}. {_AGAIN}") from None
+    check_version(data, VERSION, place)
+    return convert(data, LaunchFile, place)
 
 
-def allocation_sizes(manifest: Table) -> dict[int, int]:
-    return {each.integer("index"): each.integer("bytes") for each in manifest.tables("allocations")}
+def allocation_sizes(manifest: LaunchFile) -> dict[int, int]:
+    return {each.index: each.bytes for each in manifest.allocations}
 
 
-def parse_launch(manifest: Table, store: Store, folder: str) -> Launch:
+def parse_launch(manifest: LaunchFile, store: Store, folder: str) -> Launch:
     """Without its module. An output whose file is missing has no `expected`."""
-    for key in ("pointers", "allocations", "textures", "surfaces"):
-        manifest.value(key)  # required, as a lost key would read as an empty list
+    place = manifest_place(store, folder)
     files = _Files(store, folder)
     launch = Launch(
         module=Module("", ""),
-        kernel=manifest.text("kernel"),
-        grid=_sides(manifest, "grid"),
-        block=_sides(manifest, "block"),
-        shared_bytes=manifest.integer("shared_bytes", 0),
-        args=_args(manifest),
-        allocations=tuple(_allocation(each, files) for each in manifest.tables("allocations")),
-        pointers=tuple(Pointer(*row) for row in _rows(manifest, "pointers", 3)),
-        textures=tuple(_texture(each, files) for each in manifest.tables("textures")),
-        surfaces=tuple(_surface(each, files) for each in manifest.tables("surfaces")),
-        sequence=manifest.integer("sequence"),
-        lanes=manifest.integer("lanes", 0),
-        notes=manifest.texts("notes"),
-        unproven=manifest.text("unproven", ""),
+        kernel=manifest.kernel,
+        grid=manifest.grid,
+        block=manifest.block,
+        shared_bytes=manifest.shared_bytes,
+        args=_args(manifest.args, place.at("args")),
+        allocations=tuple(_allocation(each, files) for each in manifest.allocations),
+        pointers=tuple(Pointer(*row) for row in manifest.pointers),
+        textures=tuple(
+            _texture(each, place.at("textures", index), files)
+            for index, each in enumerate(manifest.textures)
+        ),
+        surfaces=tuple(
+            _surface(each, place.at("surfaces", index), files)
+            for index, each in enumerate(manifest.surfaces)
+        ),
+        sequence=manifest.sequence,
+        lanes=manifest.lanes,
+        notes=manifest.notes,
+        unproven=manifest.unproven,
     )
     if launch.unproven and not launch.allocations:
         return launch  # it may be no more than a name and a reason
-    check_shape(launch.grid, launch.block, launch.shared_bytes, manifest.source)
+    check_shape(launch.grid, launch.block, launch.shared_bytes, place.source)
     for problem in inconsistencies(launch):
-        raise manifest.error("", f"{problem}. {_AGAIN}")
+        raise place.error(f"{problem}. {_AGAIN}")
     # A manifest that lost an entry would leave an output uncompared.
     for name in sorted(set(store.names(folder)) - files.asked):
         if name.endswith(".bin") and not name.startswith("."):
-            raise manifest.error("", f"does not account for {name}. {_AGAIN}")
+            raise place.error(f"does not account for {name}. {_AGAIN}")
     return launch
 
 
@@ -255,145 +352,87 @@ class _Files:
         return InputError(f"{place} {problem}. {_AGAIN}")
 
 
-def _integers(table: Table, key: str, counts: range, most: int = 2**32 - 1) -> list[int]:
-    items = table.array(key)
-    if len(items.data) not in counts:
-        raise table.error(key, f"cannot have {counted(len(items.data), 'number')}")
-    return [items.integer(index, most=most) for index in items]
-
-
-def _sides(table: Table, key: str) -> tuple[int, int, int]:
-    x, y, z = _integers(table, key, range(3, 4))
-    return x, y, z
-
-
-def _args(manifest: Table) -> bytes:
+def _args(digits: str, place: Place) -> bytes:
     try:
-        args = bytes.fromhex(manifest.text("args"))
+        args = bytes.fromhex(digits)
     except ValueError:
-        raise manifest.error("args", "must be bytes in hexadecimal") from None
-    limits.check(len(args), limits.ARGUMENT_BYTES, f"{manifest.source}: the size of the arguments")
+        raise place.error("must be bytes in hexadecimal") from None
+    limits.check(len(args), limits.ARGUMENT_BYTES, f"{place.source}: the size of the arguments")
     return args
 
 
-def _rows(table: Table, key: str, length: int) -> list[list[int]]:
-    """Checked by hand, as a table of pointers can be long."""
-    rows = table.value(key, [])
-    if not isinstance(rows, list) or not all(_is_row(row, length) for row in rows):
-        raise table.error(key, f"must be a list of rows of {length} whole numbers")
-    return rows
-
-
-def _is_row(row: object, length: int) -> bool:
-    if not isinstance(row, list) or len(row) != length:
-        return False
-    return all(type(each) is int and each >= 0 for each in row)
-
-
-def _allocation(table: Table, files: _Files) -> Allocation:
-    table.only(*_ALLOCATION_KEYS)
-    index = table.integer("index", most=2**31)
-    size = table.integer("bytes", most=limits.ALLOCATION_BYTES)
+def _allocation(stored: _Allocation, files: _Files) -> Allocation:
     return Allocation(
-        index=index,
-        base=table.integer("base", most=2**64 - 1 - size),
-        before=files.required(before_name(index), size),
-        expected=files.optional(f"alloc-{index}.after.bin", size),
-        regions=tuple(_region(each, size) for each in table.tables("regions")),
-        name=table.text("name", ""),
-        symbol=table.text("symbol", ""),
-        pointers=tuple(Pointer(*row) for row in _rows(table, "pointers", 3)),
-        handles=tuple(Handle(*row) for row in _rows(table, "handles", 2)),
-        may_gain_pointers=table.flag("may_gain_pointers"),
+        index=stored.index,
+        base=stored.base,
+        before=files.required(before_name(stored.index), stored.bytes),
+        expected=files.optional(f"alloc-{stored.index}.after.bin", stored.bytes),
+        regions=tuple(map(_region, stored.regions)),
+        name=stored.name,
+        symbol=stored.symbol,
+        pointers=tuple(Pointer(*row) for row in stored.pointers),
+        handles=tuple(Handle(*row) for row in stored.handles),
+        may_gain_pointers=stored.may_gain_pointers,
     )
 
 
-def _region(table: Table, size: int) -> Region:
-    table.only("start", "stop", "type", "ignore", "tolerance")
-    start = table.integer("start", most=size)
-    return Region(
-        start=start,
-        stop=table.integer("stop", least=start, most=size),
-        element=optional_element(table),
-        ignored=table.flag("ignore"),
-        tolerance=optional_tolerance(table),
-    )
+def _region(stored: _Region) -> Region:
+    element = ELEMENTS.get(stored.type or "")
+    tolerance = stored.tolerance.value if stored.tolerance else None
+    return Region(stored.start, stored.stop, element, stored.ignore, tolerance)
 
 
-def _offsets(image: Table) -> tuple[int, ...]:
-    return tuple(_integers(image, "offsets", range(1, limits.ARGUMENT_BYTES)))
-
-
-def _shape(image: Table) -> ImageShape:
-    table = image.table("shape").only("geometry", "width", "height", "slices", "channels", "format")
+def _shape(stored: _Shape, place: Place) -> ImageShape:
+    if stored.geometry not in GEOMETRIES:
+        hint = suggest(stored.geometry, GEOMETRIES)
+        raise place.at("geometry").error(f"unknown value {stored.geometry!r:.60}. {hint}")
     return image_shape(
-        table.integer("width"),
-        table.integer("height"),
-        table.integer("channels"),
-        table.integer("format"),
-        f"{table.source}: {table.place}",
-        geometry=table.choice("geometry", {name: name for name in GEOMETRIES}),
-        slices=table.integer("slices"),
+        stored.width,
+        stored.height,
+        stored.channels,
+        stored.format,
+        str(place),
+        geometry=stored.geometry,
+        slices=stored.slices,
     )
 
 
-def _texture(table: Table, files: _Files) -> Texture:
-    table.only(*_IMAGE_KEYS, "sampler", "window")
-    offsets = _offsets(table)
-    shape = _shape(table)
-    if "window" in table:
-        place = table.table("window").only("allocation", "delta", "pitch")
-        window = Window(
-            allocation=place.integer("allocation"),
-            delta=place.integer("delta"),
-            pitch=place.integer("pitch"),
-        )
+def _texture(stored: _Texture, place: Place, files: _Files) -> Texture:
+    shape = _shape(stored.shape, place.at("shape"))
+    if stored.window:
+        window = Window(**structs.asdict(stored.window))
         data = Blob.of(b"")
     else:
         window = None
-        data = files.required(f"texture-{offsets[0]}.bin", shape.size)
-    return Texture(
-        offsets=offsets,
-        shape=shape,
-        data=data,
-        sampler=_sampler(table.table("sampler")),
-        window=window,
-        reference=table.text("reference", ""),
-    )
+        data = files.required(f"texture-{stored.offsets[0]}.bin", shape.size)
+    return Texture(stored.offsets, shape, data, _sampler(stored.sampler), window, stored.reference)
 
 
-def _sampler(table: Table) -> Sampler:
-    table.only("address", "filter", "flags", "anisotropy", "mip_filter", "border")
-    u, v, *third = _integers(table, "address", range(2, 4), most=3)
-    border_bits = _integers(table, "border", range(4, 5))
+def _sampler(stored: _Sampler) -> Sampler:
+    u, v, *third = stored.address
     return Sampler(
         address=(u, v),
-        filter=table.integer("filter", most=1),
-        flags=table.integer("flags", most=2**32 - 1),
-        anisotropy=table.integer("anisotropy", most=2**32 - 1),
-        mip_filter=table.integer("mip_filter", most=1),
+        filter=stored.filter,
+        flags=stored.flags,
+        anisotropy=stored.anisotropy,
+        mip_filter=stored.mip_filter,
         address_w=third[0] if third else None,
-        border=struct.unpack("<4f", struct.pack("<4I", *border_bits)),
+        border=struct.unpack("<4f", struct.pack("<4I", *stored.border)),
     )
 
 
-def _surface(table: Table, files: _Files) -> Surface:
-    table.only(*_IMAGE_KEYS, "has_before", "name", "ignored_channels", "tolerance")
-    offsets = _offsets(table)
-    shape = _shape(table)
-    before = None
-    if table.flag("has_before"):
-        before = files.required(f"surface-{offsets[0]}.before.bin", shape.size)
-    ignored = _integers(table, "ignored_channels", range(5), most=shape.channels - 1)
+def _surface(stored: _Surface, place: Place, files: _Files) -> Surface:
+    shape = _shape(stored.shape, place.at("shape"))
+    name = f"surface-{stored.offsets[0]}"
     return Surface(
-        offsets=offsets,
+        offsets=stored.offsets,
         shape=shape,
-        expected=files.optional(f"surface-{offsets[0]}.after.bin", shape.size),
-        before=before,
-        ignored_channels=frozenset(ignored),
-        tolerance=optional_tolerance(table),
-        name=table.text("name", ""),
-        reference=table.text("reference", ""),
+        expected=files.optional(f"{name}.after.bin", shape.size),
+        before=files.required(f"{name}.before.bin", shape.size) if stored.has_before else None,
+        ignored_channels=frozenset(stored.ignored_channels),
+        tolerance=stored.tolerance.value if stored.tolerance else None,
+        name=stored.name,
+        reference=stored.reference,
     )
 
 
@@ -439,7 +478,7 @@ def read_launch(store: Store, folder: str) -> Launch:
     """As it was written: with its own module and its mark, and with no fact of the user's."""
     manifest = manifest_of(store, folder)
     launch = parse_launch(manifest, store, folder)
-    name = manifest.text("module", "")
+    name = manifest.module
     if not name:
         return launch
     blob = store.blob(name, limits.MODULE_BYTES)

@@ -2,7 +2,7 @@
 
 `LaunchReader` reads d4r's layouts and `OwnReader` ours. Damage is an `InputError`. What was never
 recorded is listed and never made up, unless the user supplies it. The bridge dumps a surface only
-after a launch, so `check_surface_reads` looks in the PTX for a read of one.
+after a launch, so `check_surface_reads` looks in the PTX for a read of one, or of a variable.
 """
 
 import re
@@ -25,11 +25,12 @@ from pytest_d4r.model import (
     Texture,
 )
 from pytest_d4r.model.launch import ADDRESS_MODES, FILTERS
-from pytest_d4r.ptx.handles import ImageRead, image_reads
+from pytest_d4r.ptx.handles import image_reads
+from pytest_d4r.ptx.variables import unset_variables
 from pytest_d4r.sources.capture.d4r_layout import Dump, Fields, image_shape
 from pytest_d4r.sources.capture.facts import LaunchFacts
 from pytest_d4r.sources.capture.folder import Capture, Entry, is_recorded, word
-from pytest_d4r.sources.capture.own_layout import manifest_of, parse_launch
+from pytest_d4r.sources.capture.own_layout import manifest_of, manifest_place, parse_launch
 
 RGBA32F = FORMATS[32]
 LINEAR_SAMPLER = Sampler(filter=FILTERS["linear"])
@@ -41,7 +42,8 @@ _INPUTS_ALONE = (
     "D4R_CUDA_REPLAY_DUMP_DIR=DIR/replay, D4R_CUDA_LAUNCH_DUMP_DIR=DIR/dump and "
     "D4R_CUDA_LAUNCH_STATS=1, or keep a device's outputs with `d4r record`"
 )
-_THROUGH_TEXTURES = ("tex", "tld4")
+_IMAGE_READ = re.compile(r"\b(?:tex|tld4|suld|sured)\s*\.")
+_DECLARATION = re.compile(r"\.(?:global|const)\s+\.")
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,7 @@ class LaunchReader:
         self.missing_outputs: list[str] = []
         self.undumped_surfaces: list[int] = []  # by offset
         self._notes: list[str] = []
+        self._dumped_textures: set[int] = set()  # those whose texels are from after the launch
         self._capture = capture
         self._entry = entry
         self._facts = facts
@@ -74,7 +77,8 @@ class LaunchReader:
         allocations = self._allocations()
         surfaces = tuple(filter(None, map(self._surface, self._by_handle(self._manifest.surfaces))))
         textures = tuple(filter(None, map(self._texture, self._by_handle(self._manifest.textures))))
-        self._note_stale(textures, surfaces)
+        if not is_recorded(capture.facts.provenance):  # we write textures from before the launch
+            self._check_not_stale(textures, surfaces)
         self.launch = Launch(
             module=Module("", ""),  # the caller looks it up
             kernel=self._manifest.kernel,
@@ -179,12 +183,15 @@ class LaunchReader:
         shape = image_shape(width, height, channels, code, self._capture.store.place(dump.name))
         return shape, self._capture.sized_blob(dump.name, shape.size)
 
+    def _earlier_contents(self, kind: str, offset: int, shape: ImageShape) -> Blob | None:
+        """Our addition to the layout, which `d4r record` or the user puts there."""
+        name = f"{self._entry.folder}/{kind}-{offset}.bin"
+        return self._capture.store.blob(name) and self._capture.sized_blob(name, shape.size)
+
     def _surface(self, offsets: tuple[int, ...]) -> Surface | None:
         if dump := self._dump("surface", offsets):
             shape, expected = self._image(dump)
-            # Our addition, from `d4r record`: what the surface held before the launch.
-            name = f"{self._entry.folder}/surface-{offsets[0]}.bin"
-            before = self._capture.store.blob(name) and self._capture.sized_blob(name, shape.size)
+            before = self._earlier_contents("surface", offsets[0], shape)
             return Surface(offsets, shape, expected, before)
         self.undumped_surfaces.append(offsets[0])
         if not self._supplies.zero_stand_ins:
@@ -211,7 +218,12 @@ class LaunchReader:
         handles = self._capture.texture_handles(self._supplies.cache_dir)
         logged = handles.get(self._entry.sequence, {}).get(word(self._args, offset), {})
         if dump := self._dump("texture", offsets):
-            return Texture(offsets, *self._image(dump), stated or self._sampler(offset, logged))
+            shape, data = self._image(dump)
+            if before := self._earlier_contents("texture", offset, shape):
+                data = before
+            else:
+                self._dumped_textures.add(offset)
+            return Texture(offsets, shape, data, stated or self._sampler(offset, logged))
         if dump := self._dump("buffer", offsets):
             image = self._pitched(dump, logged)
             return image and Texture(offsets, *image, stated or self._sampler(offset, logged))
@@ -261,9 +273,9 @@ class LaunchReader:
 
     def _sampler(self, offset: int, logged: Fields) -> Sampler:
         if "addr" not in logged:
-            self._notes.append(
-                f"the sampler of texture {offset} was assumed (clamp, normalized, point): "
-                "run/run.log, which D4R_CUDA_VERBOSE=1 records, does not give it"
+            self.missing_inputs.append(
+                f"the sampler of texture {offset} is not in run/run.log, which D4R_CUDA_VERBOSE=1 "
+                f"records. Capture again with that, or {self._how_to_state(offset)}"
             )
             return Sampler()
         try:
@@ -276,18 +288,32 @@ class LaunchReader:
             ) from None
         # `%p` prints a null pointer as "(nil)" on Linux, and as zeros on Windows.
         if logged.get("view", "(nil)").strip("0x") not in ("(nil)", ""):
-            self._notes.append(f"texture {offset} had a resource view, which the log does not hold")
+            self.missing_inputs.append(
+                f"texture {offset} had a resource view, which may give it another format or size, "
+                f"and the log does not hold it. If it changed neither, {self._how_to_state(offset)}"
+            )
         return sampler
 
-    def _note_stale(self, textures: Sequence[Texture], surfaces: Sequence[Surface]) -> None:
+    def _how_to_state(self, offset: int) -> str:
+        return (
+            f'state the sampler under [kernels."{self._manifest.kernel}"] in d4r.toml, as in '
+            f'`samplers.{offset} = {{ address = "clamp", filter = "point", normalized = true }}`.'
+        )
+
+    def _check_not_stale(self, textures: Sequence[Texture], surfaces: Sequence[Surface]) -> None:
+        """The dump of a texture that shares its array with a surface holds the launch's output."""
         for texture in textures:
+            if texture.offset not in self._dumped_textures:
+                continue
             for surface in surfaces:
                 if surface.shape != texture.shape or not surface.expected:
                     continue
                 if _are_equal_and_not_zeros(texture.data, surface.expected):
-                    self._notes.append(
-                        f"texture {texture.offset} was dumped with the same contents as surface "
-                        f"{surface.offset}; if they share an array, the texture is stale"
+                    self.missing_inputs.append(
+                        f"texture {texture.offset} was dumped after the launch, with the same "
+                        f"contents as surface {surface.offset}, so they may share an array. Put "
+                        "the texture's earlier contents beside the launch's args.bin as "
+                        f"texture-{texture.offset}.bin. If they share none, copy its dump there."
                     )
 
 
@@ -329,7 +355,8 @@ class OwnReader:
         manifest = manifest_of(capture.store, entry.folder)
         launch = parse_launch(manifest, capture.store, entry.folder)
         if launch.sequence != entry.sequence:
-            raise manifest.error("sequence", "is not the number that its folder's name starts with")
+            place = manifest_place(capture.store, entry.folder).at("sequence")
+            raise place.error("is not the number that its folder's name starts with")
         self._notes = list(launch.notes)
         textures = tuple(map(self._texture, launch.textures))
         self.launch = replace(
@@ -365,50 +392,77 @@ class OwnReader:
 
 
 def check_surface_reads(launch: Launch, *, zero_stand_ins: bool) -> Launch:
-    """For a captured launch that has its module. Raises `UnprovenError`, or may add notes."""
-    unknown = [surface for surface in launch.surfaces if surface.before is None]
-    # Our own recordings ran from zeros wherever they hold no earlier contents.
-    if not unknown or is_recorded(launch.provenance):
+    """For a captured launch that has its module. Raises `UnprovenError` if it may read what the
+    capture lacks, unless zeros are to stand in."""
+    if is_recorded(launch.provenance):
+        return launch  # it ran from zeros, and from the module's own values, wherever it holds none
+    surfaces = _surfaces_read(launch)
+    variables = _variables_read(launch)
+    if not (surfaces or variables):
         return launch
+    if not zero_stand_ins:
+        gaps = [
+            _gap(surfaces[each.offset], each) for each in launch.surfaces if each.offset in surfaces
+        ]
+        gaps += [
+            f"{cause}, which the capture does not hold. Capture the program with `d4r capture`, "
+            "which keeps variables, or allow zeros with --d4r-zero-stand-ins."
+            for cause in variables
+        ]
+        raise UnprovenError("\n".join(gaps))
+    notes = [
+        f"surface {offset} is read, and starts as a {STAND_IN} of zeros" for offset in surfaces
+    ]
+    notes += [f"{cause}, which starts as a {STAND_IN} of zeros" for cause in variables]
+    filled = tuple(
+        replace(each, before=Blob.of(bytes(each.shape.size))) if each.offset in surfaces else each
+        for each in launch.surfaces
+    )
+    return replace(launch, surfaces=filled, notes=(*launch.notes, *notes))
+
+
+def _surfaces_read(launch: Launch) -> dict[int, str]:
+    """The cause, by offset, for each surface with no earlier contents that the kernel may read."""
+    unknown = [surface for surface in launch.surfaces if surface.before is None]
+    if not unknown:
+        return {}
     try:
         reads = image_reads(launch.module, launch.kernel)
     except InputError as error:  # a driver may take PTX that we cannot parse
-        return _noted(launch, [f"whether it reads a surface was not checked: {error}"])
-    gaps: dict[int, str] = {}
-    notes = []
+        if not _IMAGE_READ.search(launch.module.ptx):
+            return {}
+        cause = f"the PTX cannot be parsed ({error}), so it may read the surface at offset"
+        return {each.offset: f"{cause} {each.offset}" for each in unknown}
+    causes: dict[int, str] = {}
     for read in reads:
         where = f"`{read.family}` at {launch.module.origin}:{read.line}"
         for surface in unknown:
             if read.offsets.intersection(surface.offsets):
-                gaps[surface.offset] = f"{where} reads the surface at offset {surface.offset}"
-            elif not read.is_traced and _needs_a_surface(read, launch):
-                gaps.setdefault(
+                causes[surface.offset] = f"{where} reads the surface at offset {surface.offset}"
+            elif not read.is_traced:
+                causes.setdefault(
                     surface.offset,
                     f"{where} has a handle that cannot be traced to an argument, so it may read "
                     f"the surface at offset {surface.offset}",
                 )
-        if not read.is_traced and not _needs_a_surface(read, launch):
-            notes.append(f"{where} was taken to read a texture: its handle cannot be traced")
-    if gaps and not zero_stand_ins:
-        lacking = [surface for surface in unknown if surface.offset in gaps]
-        raise UnprovenError("\n".join(_gap(gaps[each.offset], each) for each in lacking))
-    stand_ins = [
-        f"surface {offset} is read, and starts as a {STAND_IN} of zeros" for offset in gaps
-    ]
-    surfaces = tuple(
-        replace(each, before=Blob.of(bytes(each.shape.size))) if each.offset in gaps else each
-        for each in launch.surfaces
-    )
-    return _noted(replace(launch, surfaces=surfaces), [*stand_ins, *notes[:1]])
+    return causes
+
+
+def _variables_read(launch: Launch) -> list[str]:
+    """A cause for each variable that the host or an earlier launch must have set."""
+    if not _DECLARATION.search(launch.module.ptx):
+        return []  # which spares most modules the parser
+    held = frozenset(each.symbol for each in launch.variables)
+    try:
+        unset = unset_variables(launch.module, launch.kernel, held)
+    except InputError as error:
+        return [f"the PTX cannot be parsed ({error}), so it may read a variable"]
+    return [f"the kernel reads the variable {name}" for name in unset]
 
 
 def has_stand_ins(launch: Launch) -> bool:
     """Each one leaves a note."""
     return any(STAND_IN in note for note in launch.notes)
-
-
-def _needs_a_surface(read: ImageRead, launch: Launch) -> bool:
-    return read.family not in _THROUGH_TEXTURES or not launch.textures
 
 
 def _gap(cause: str, surface: Surface) -> str:
@@ -418,7 +472,3 @@ def _gap(cause: str, surface: Surface) -> str:
         f"surface-{surface.offset}.bin, or allow zeros (right on a first frame, or if the kernel "
         "reads only what it wrote) with --d4r-zero-stand-ins."
     )
-
-
-def _noted(launch: Launch, notes: list[str]) -> Launch:
-    return replace(launch, notes=(*launch.notes, *notes)) if notes else launch

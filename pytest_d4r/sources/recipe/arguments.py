@@ -6,28 +6,52 @@ Arguments are parsed when the recipe is read. Only `lay_out` needs the compiled 
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
+from msgspec import Meta
 
 from pytest_d4r.model import ELEMENTS, Element, Module, Sampler
 from pytest_d4r.ptx.parser import parse
 from pytest_d4r.ptx.syntax import Function, Variable, align_up
-from pytest_d4r.sources.capture.facts import SAMPLER_KEYS, parse_sampler
+from pytest_d4r.sources.capture.facts import SamplerTable
 from pytest_d4r.sources.recipe.resources import Resource, find_resource, parse_target
 from pytest_d4r.support.arithmetic import evaluate
-from pytest_d4r.support.tables import Table
+from pytest_d4r.support.schema import Number, Place, Schema, check_keys, convert
 from pytest_d4r.support.text import counted, suggest
 
 _KINDS = ("texture", "surface", "struct", *ELEMENTS)
+_KEYS = {*_KINDS, *SamplerTable.__struct_fields__, "name", "align"}
 _HANDLE_BYTES = 8  # of a pointer, a texture or a surface
 _DECLARED_AS = {"texture": "texref", "surface": "surfref"}
 
 
+_Align = Annotated[int, Meta(ge=1, le=4096)]
+
+
+class _TextureTable(SamplerTable):
+    texture: str
+
+
+class _SurfaceTable(Schema):
+    surface: str
+
+
+class _StructTable(Schema):
+    struct: Annotated[tuple[Any, ...], Meta(min_length=1)]
+    align: _Align = 1
+
+
+class _ScalarTable(Schema):
+    """Beside these, it has its number under the name of its type."""
+
+    name: str = ""
+    align: _Align = 1
+
+
 @dataclass(frozen=True)
 class Argument:
-    where: Table
-    key: str
+    where: Place
     kind: str  # number (typed by the signature), scalar, pointer, texture, surface or struct
     value: Any = 0  # a number, or the name of a resource
     element: Element | None = None
@@ -70,67 +94,70 @@ class Argument:
                 return int(self.value).to_bytes(self.element.size, "little", signed=self.value < 0)
         except (OverflowError, ValueError):
             pass
-        raise self.where.error(self.key, f"{self.value} does not fit in {self.element.name}")
+        raise self.where.error(f"{self.value} does not fit in {self.element.name}")
 
 
-def parse_arguments(items: Table, resources: Mapping[str, Resource]) -> tuple[Argument, ...]:
-    return tuple(_argument(items, key, resources) for key in items)
+def parse_arguments(
+    items: Sequence[Any], where: Place, resources: Mapping[str, Resource]
+) -> tuple[Argument, ...]:
+    return tuple(_argument(item, where.at(index), resources) for index, item in enumerate(items))
 
 
-def _argument(items: Table, key: str, resources: Mapping[str, Resource]) -> Argument:
-    given = items.value(key)
+def _argument(given: Any, where: Place, resources: Mapping[str, Resource]) -> Argument:
     if isinstance(given, dict):
-        return _from_table(items, key, resources)
+        return _from_table(given, where, resources)
     if isinstance(given, str) and evaluate(given) is None:  # it is not arithmetic, so it is a name
-        target = parse_target(items, key, resources)
-        return Argument(items, key, kind="pointer", value=target.name, delta=target.delta)
-    number = int(given) if isinstance(given, bool) else items.number(key)
-    return Argument(items, key, kind="number", value=number)
+        target = parse_target(given, where, resources)
+        return Argument(where, kind="pointer", value=target.name, delta=target.delta)
+    number: Number = int(given) if isinstance(given, bool) else convert(given, Number, where)
+    return Argument(where, kind="number", value=number)
 
 
-def _from_table(items: Table, key: str, resources: Mapping[str, Resource]) -> Argument:
+def _from_table(given: dict[str, Any], where: Place, resources: Mapping[str, Resource]) -> Argument:
     """An argument that names its kind, as in `{ f32 = 1 }` or `{ texture = "input" }`."""
-    table = items.table(key).only(*_KINDS, *SAMPLER_KEYS, "name", "align")
-    kinds = [kind for kind in table if kind in _KINDS]
+    check_keys(given, _KEYS, where)
+    kinds = [kind for kind in given if kind in _KINDS]
     if len(kinds) != 1:
-        raise items.error(key, "takes one of texture, surface, struct, or a type such as f32")
+        raise where.error("takes one of texture, surface, struct, or a type such as f32")
     kind = kinds[0]
-    if kind in ("texture", "surface"):
-        sampler_keys = SAMPLER_KEYS if kind == "texture" else ()
-        table.only(kind, *sampler_keys)
-        image = find_resource(table, kind, table.text(kind), resources, is_image=True)
-        return Argument(items, key, kind, value=image.name, sampler=parse_sampler(table))
-    align = table.integer("align", 1, least=1, most=4096)
-    if kind != "struct":
-        table.only(kind, "name", "align")
-        return Argument(
-            items,
-            key,
-            kind="scalar",
-            value=table.number(kind),
-            element=ELEMENTS[kind],
-            name=table.text("name", ""),
-            min_align=align,
-        )
-    fields = parse_arguments(table.only(kind, "align").array(kind), resources)
+    if kind == "texture":
+        texture = convert(given, _TextureTable, where)
+        image = find_resource(texture.texture, where.at(kind), resources, is_image=True)
+        return Argument(where, kind, value=image.name, sampler=texture.value)
+    if kind == "surface":
+        name = convert(given, _SurfaceTable, where).surface
+        image = find_resource(name, where.at(kind), resources, is_image=True)
+        return Argument(where, kind, value=image.name, sampler=Sampler())
+    if kind == "struct":
+        return _struct(convert(given, _StructTable, where), where, resources)
+    scalar = convert({key: given[key] for key in given if key != kind}, _ScalarTable, where)
+    return Argument(
+        where,
+        kind="scalar",
+        value=convert(given[kind], Number, where.at(kind)),
+        element=ELEMENTS[kind],
+        name=scalar.name,
+        min_align=scalar.align,
+    )
+
+
+def _struct(table: _StructTable, where: Place, resources: Mapping[str, Resource]) -> Argument:
+    fields = parse_arguments(table.struct, where.at("struct"), resources)
     for field in fields:
         if field.kind == "number":
             raise field.where.error(
-                field.key, f"PTX does not type a struct's fields. Write {{ s32 = {field.value} }}."
+                f"PTX does not type a struct's fields. Write {{ s32 = {field.value} }}."
             )
-    if not fields:
-        raise table.error(kind, "needs at least one field")
-    return Argument(items, key, kind, fields=fields, min_align=align)
+    return Argument(where, "struct", fields=fields, min_align=table.align)
 
 
 def lay_out(
-    arguments: Sequence[Argument], entry: Function, launch: Table
+    arguments: Sequence[Argument], entry: Function, launch: Place
 ) -> tuple[int, list[tuple[int, Argument]]]:
     """The size of the argument buffer, and each plain value's offset in it."""
     signature = f"{entry.name}({', '.join(map(_spelled, entry.parameters))})"
     if len(arguments) != len(entry.parameters):
-        raise launch.error(
-            "args",
+        raise launch.at("args").error(
             f"has {counted(len(arguments), 'argument')}, and {signature} "
             f"takes {len(entry.parameters)}",
         )
@@ -144,9 +171,7 @@ def lay_out(
             what = argument.element.name if argument.element else argument.kind
             if argument.kind == "struct":
                 what += f" of {counted(argument.size, 'byte')}"
-            raise given.where.error(
-                given.key, f"is a {what}, where {signature} takes {_spelled(parameter)}"
-            )
+            raise given.where.error(f"is a {what}, where {signature} takes {_spelled(parameter)}")
         placed += argument.leaves(offset)
         end = offset + size
     return end, placed
@@ -178,21 +203,27 @@ def _spelled(parameter: Variable) -> str:
 
 
 def parse_bindings(
-    table: Table, resources: Mapping[str, Resource], arguments: Sequence[Argument]
+    table: Mapping[str, Any],
+    where: Place,
+    resources: Mapping[str, Resource],
+    arguments: Sequence[Argument],
 ) -> tuple[Argument, ...]:
-    """The `key` of each is the reference's name."""
-    bindings = parse_arguments(table, resources)
+    """The `name` of each is the reference's."""
+    bindings = tuple(
+        replace(_argument(given, where.at(name), resources), name=name)
+        for name, given in table.items()
+    )
     passed = [leaf for argument in arguments for _, leaf in argument.leaves()]
     surfaces = {each.value for each in passed if each.kind == "surface"}
     for binding in bindings:
         if binding.kind not in _DECLARED_AS:
-            raise table.error(binding.key, 'takes { texture = "NAME" } or { surface = "NAME" }')
+            raise binding.where.error('takes { texture = "NAME" } or { surface = "NAME" }')
         if binding.kind != "surface":
             continue
         # A launch would hold two copies of the image, and writes to one would miss the other.
         if binding.value in surfaces:
             problem = f"the launch already has {binding.value} as a surface. Give it only once."
-            raise table.error(binding.key, problem)
+            raise binding.where.error(problem)
         surfaces.add(binding.value)
     return bindings
 
@@ -201,6 +232,6 @@ def check_declared(binding: Argument, module: Module) -> None:
     wanted = _DECLARED_AS[binding.kind]
     variables = parse(module).scope.variables
     declared = [name for name, variable in variables.items() if variable.type == wanted]
-    if binding.key not in declared:
-        hint = suggest(binding.key, declared)
-        raise binding.where.error(binding.key, f"{module.origin} has no such .{wanted}. {hint}")
+    if binding.name not in declared:
+        hint = suggest(binding.name, declared)
+        raise binding.where.error(f"{module.origin} has no such .{wanted}. {hint}")

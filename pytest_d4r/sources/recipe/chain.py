@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from pytest_d4r.errors import InputError
+from pytest_d4r.errors import InputError, UnprovenError
 from pytest_d4r.model import (
     Allocation,
     Array,
@@ -39,9 +39,10 @@ from pytest_d4r.sources.recipe.variables import (
     holds_addresses,
     initial_bytes,
     module_variables,
-    writable_variables,
+    used_variables,
+    writable,
 )
-from pytest_d4r.support.text import suggest
+from pytest_d4r.support.text import listing, suggest
 
 Contents = dict[str, Array]  # raw bytes, by a resource's name
 Answer = Callable[[RecipeStep, Launch], Contents]
@@ -67,7 +68,7 @@ class Chain:
         self._next = 0
         self._state = ChainState(self._module)
         self._watched: Launch | None = None  # the last launch, with its undeclared variables
-        self._notes: dict[str, str] = {}  # by symbol, for variables that cannot be carried
+        self._lost: set[str] = set()  # variables that may have changed, and cannot be carried
 
     def launch(self, step: RecipeStep) -> Launch:
         """With its expected outputs. Going back to an earlier step starts the chain again."""
@@ -82,15 +83,19 @@ class Chain:
     def _advance(self, step: RecipeStep) -> Launch:
         self._carry_undeclared()
         undeclared = self._undeclared(step)
+        if lost := [each.name for each in undeclared if each.name in self._lost]:
+            raise UnprovenError(
+                f"{step.where}: an earlier launch may have changed {listing(lost)}. A variable "
+                "that starts with addresses is carried on only if it is under `variables`."
+            )
         carried = [each for each in undeclared if each.name in self._state.undeclared]
         launch = self._inputs(step, carried)
-        notes = tuple(self._notes[each.name] for each in undeclared if each.name in self._notes)
         after = self._answer(step, launch)
         self._watch(step, undeclared)
         sources = _named(launch)
         for name in step.tolerances.keys() - sources.keys():
             hint = suggest(name, sources)
-            raise step.where.error("tolerances", f"the launch cannot write {name!r}. {hint}")
+            raise step.where.at("tolerances").error(f"the launch cannot write {name!r}. {hint}")
         changed = {
             name: data
             for name, data in after.items()
@@ -99,7 +104,7 @@ class Chain:
         for name, data in changed.items():
             self._state.keep(name, launch, data)
         self._next += 1
-        return replace(_with_expected(launch, changed, step), notes=notes)
+        return _with_expected(launch, changed, step)
 
     def _inputs(self, step: RecipeStep, undeclared: list[Variable]) -> Launch:
         module = step_module(self._variant, self._module, step)
@@ -107,20 +112,18 @@ class Chain:
         return Assembly(self._state, step).launch(module, entry, undeclared)
 
     def _undeclared(self, step: RecipeStep) -> list[Variable]:
-        """The variables that the step's kernel may write, and that the recipe does not name."""
+        """The variables that the step's kernel uses, and that the recipe does not name."""
         if len(self._steps) == 1:
             return []
         variables = [resource for resource in step.resources.values() if resource.symbol]
         declared = {declaration(self._module, resource).name for resource in variables}
-        writable = writable_variables(self._module, find_entry(self._module, step).name)
-        return [each for each in writable if each.name not in declared]
+        used = used_variables(self._module, find_entry(self._module, step).name)
+        return [each for each in used if each.name not in declared]
 
     def _watch(self, step: RecipeStep, undeclared: list[Variable]) -> None:
-        for variable in filter(holds_addresses, undeclared):
-            self._notes[variable.name] = (
-                f"{variable.name} starts afresh in each launch, since it starts with addresses. "
-                "Declare it under `variables` to carry it."
-            )
+        if holders := {each.name for each in undeclared if holds_addresses(each)}:
+            kernel = find_entry(self._module, step).name
+            self._lost |= holders & {each.name for each in writable(self._module, kernel)}
         watched = [each for each in undeclared if not holds_addresses(each)]
         if watched:
             self._watched = self._inputs(step, watched)
@@ -189,7 +192,7 @@ def find_entry(module: Module, step: RecipeStep) -> Function:
     try:
         return parsed.entry(find_kernel(module, step.kernel))
     except InputError as error:
-        raise step.where.error("kernel", str(error)) from None
+        raise step.where.at("kernel").error(str(error)) from None
 
 
 def contents_of(launch: Launch, outputs: Outputs) -> Contents:
@@ -201,14 +204,14 @@ def contents_of(launch: Launch, outputs: Outputs) -> Contents:
 
 def reference_answer(step: RecipeStep, launch: Launch) -> Contents:
     assert step.reference
-    writable = list(_named(launch))
+    outputs = list(_named(launch))
     returned = step.reference.call_with({**step.values, **_offered(step, launch)})
     if not isinstance(returned, Mapping) or not returned:
-        example = writable[-1] if writable else "out"
+        example = outputs[-1] if outputs else "out"
         raise step.reference.error(f'must return its outputs by name, as in {{"{example}": array}}')
     for name in returned:
-        if name not in writable:
-            hint = suggest(str(name), writable)
+        if name not in outputs:
+            hint = suggest(str(name), outputs)
             raise step.reference.error(f"returned {name!r}, which the launch cannot write. {hint}")
     try:
         return {name: step.resources[name].raw(values) for name, values in returned.items()}
@@ -265,7 +268,7 @@ class ChainState:
     def _filled(self, resource: Resource, step: RecipeStep) -> Array:
         if resource.symbol:
             variable = declaration(self.module, resource)
-            if "fill" not in resource.where:
+            if resource.fill is None:
                 return initial_bytes(self.module, variable)
         return resource.filled(step.values)
 
@@ -314,7 +317,7 @@ class Assembly:
             self._pass(offset, argument)
         for binding in step.bindings:
             check_declared(binding, module)
-            self._image(binding, reference=binding.key)
+            self._image(binding, reference=binding.name)
         for resource in step.resources.values():
             if resource.symbol:
                 self._buffer(resource.name)
@@ -331,7 +334,7 @@ class Assembly:
             args_bytes=size,
         )
         for problem in inconsistencies(launch):
-            raise step.where.error("", problem)
+            raise step.where.error(problem)
         return replace(launch, sequence=step.sequence, lanes=step.lanes)
 
     def _pass(self, offset: int, argument: Argument) -> None:
@@ -388,7 +391,7 @@ class Assembly:
         assert argument.sampler
         if over := resource.over:
             if argument.kind == "surface":
-                raise argument.where.error(argument.key, "a surface cannot lie over a buffer")
+                raise argument.where.error("a surface cannot lie over a buffer")
             window = Window(self._buffer(over.name), over.delta, resource.pitch)
             return self._builder.add_texture(
                 resource.image, window, argument.sampler, reference=reference

@@ -20,7 +20,7 @@ from typing import Any
 
 from pytest_d4r.errors import InputError
 from pytest_d4r.support.files import user_path
-from pytest_d4r.support.tables import Table
+from pytest_d4r.support.schema import Place
 from pytest_d4r.support.text import read_text, suggest
 
 _PREFIX = "d4r_recipe_"
@@ -32,20 +32,19 @@ _loaded: dict[str, dict[Path, ModuleType]] = defaultdict(dict)  # by recipe
 class UserFunction:
     """Its file is run on the first call, so collecting runs no fill or reference."""
 
-    where: Table
-    key: str
+    where: Place
     path: Path
     name: str
 
     @classmethod
-    def named(cls, table: Table, key: str) -> "UserFunction":
-        file, _, name = table.text(key).rpartition(":")
-        if not file.endswith(".py"):
-            raise table.error(key, 'must name a function, as in "checks.py:reference"')
-        return cls(table, key, existing_file(table, key, file), name)
+    def named(cls, text: str, where: Place) -> "UserFunction":
+        file, _, name = text.rpartition(":")
+        if not file.lower().endswith(".py"):
+            raise where.error('must name a function, as in "checks.py:reference"')
+        return cls(where, existing_file(file, where), name)
 
     def error(self, problem: str) -> InputError:
-        return self.where.error(self.key, f"{self.path.name}:{self.name} {problem}")
+        return self.where.error(f"{self.path.name}:{self.name} {problem}")
 
     def __call__(self, *arguments: Any) -> Any:
         function = self._resolve()
@@ -108,13 +107,13 @@ class UserFunction:
         )
 
 
-def existing_file(table: Table, key: str, name: str) -> Path:
-    folder = Path(table.source).parent
+def existing_file(name: str, where: Place) -> Path:
+    folder = Path(where.source).parent
     is_possible = "\0" not in name and len(name) < 255  # asking about any other name can raise
     if is_possible and (path := user_path(name, folder)).is_file():
         return path
     neighbours = [each.name for each in folder.iterdir() if each.is_file()]
-    raise table.error(key, f"there is no file {name!r}. {suggest(name, neighbours)}")
+    raise where.error(f"there is no file {name!r}. {suggest(name, neighbours)}")
 
 
 def load_module(path: Path, recipe: str) -> ModuleType:

@@ -8,10 +8,12 @@ import itertools
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, NamedTuple, TypeVar
+
+from msgspec import Meta
 
 from pytest_d4r.build import passes
 from pytest_d4r.build.compilers import Source
@@ -19,32 +21,118 @@ from pytest_d4r.errors import InputError, UsageError
 from pytest_d4r.model import Module, Tolerance
 from pytest_d4r.ptx.names import instances_among
 from pytest_d4r.sources.capture.d4r_layout import check_shape
-from pytest_d4r.sources.capture.facts import FACTS_NAME, parse_tolerance
+from pytest_d4r.sources.capture.facts import FACTS_NAME, ToleranceTable
 from pytest_d4r.sources.capture.folder import Capture, absent_path, folder_listing
 from pytest_d4r.sources.recipe.arguments import Argument, parse_arguments, parse_bindings
 from pytest_d4r.sources.recipe.functions import UserFunction, existing_file, forget_modules
-from pytest_d4r.sources.recipe.resources import Resource, parse_resources
+from pytest_d4r.sources.recipe.resources import (
+    BufferTable,
+    ImageTable,
+    Resource,
+    VariableTable,
+    parse_resources,
+)
 from pytest_d4r.support import limits
 from pytest_d4r.support.arithmetic import evaluate
 from pytest_d4r.support.files import reason, user_path
-from pytest_d4r.support.sources import CXX_SUFFIXES
-from pytest_d4r.support.tables import Table
-from pytest_d4r.support.text import suggest
+from pytest_d4r.support.schema import (
+    Number,
+    Place,
+    Positive,
+    Schema,
+    Whole,
+    check_keys,
+    check_version,
+    convert,
+    parse_toml,
+)
+from pytest_d4r.support.sources import is_source
+from pytest_d4r.support.text import read_text, suggest
 
 VERSION = 1
-_BUILD_KEYS = ("source", "defines", "includes", "flags", "standard", "arch", "passes", "cubin")
-_KEYS = (*_BUILD_KEYS, "buffers", "images", "variables", "launch", "frames", "expect", "split")
-_LAUNCH_KEYS = ("kernel", "grid", "block", "shared", "args", "reference", "tolerance", "check")
+_Keys = TypeVar("_Keys", bound=Schema)
 _NOT_RECIPES = (FACTS_NAME, "pyproject.toml")
 _REFERENCE = re.compile(r"\$([A-Za-z_]\w*)|\$\{([^{}]*)\}")
 _WORD = re.compile(r"\b[A-Za-z_]\w*\b(?!\()")  # but not a function's name
+
+
+_Sides = Annotated[tuple[Positive, ...], Meta(min_length=1, max_length=3)]
+_Frames = Annotated[int, Meta(ge=1, le=10_000)]
+_Axis = Annotated[
+    tuple[Number | bool | Annotated[str, Meta(max_length=4096)], ...], Meta(min_length=1)
+]
+
+
+class _LaunchTable(Schema):
+    kernel: str
+    grid: _Sides
+    block: _Sides
+    shared: Whole = 0
+    args: tuple[Any, ...] = ()
+    bind: dict[str, Any] = {}
+    reference: str | None = None
+    tolerance: ToleranceTable | None = None
+    tolerances: dict[str, ToleranceTable] = {}
+    check: bool = True
+    lanes: Whole = 0
+
+
+class _FrameKeys(Schema):
+    """Those that may use `$frame`."""
+
+    buffers: dict[str, BufferTable] = {}
+    images: dict[str, ImageTable] = {}
+    variables: dict[str, VariableTable] = {}
+    launch: tuple[_LaunchTable, ...] = ()
+
+
+class _BuildKeys(Schema):
+    """Those that may use the matrix alone."""
+
+    source: str | None = None
+    defines: dict[str, Number | bool | str] = {}
+    includes: tuple[str, ...] = ()
+    flags: tuple[str, ...] = ()
+    standard: str = "c++20"
+    arch: str = ""
+    passes: tuple[str, ...] = ()
+    cubin: bool = False
+    expect: str | None = None
+
+
+class _PlainKeys(Schema):
+    """Those in which `$` is only a character. `name` and `ptx` come from a generator."""
+
+    frames: _Frames = 1
+    split: bool = False
+    generate: str | None = None
+    name: str = ""
+    ptx: str | None = None
+
+
+_KEYS = (*_FrameKeys.__struct_fields__, *_BuildKeys.__struct_fields__, "frames", "split")
+
+
+class _Body(NamedTuple):
+    """The keys of one variant as they were written, and its values of the matrix."""
+
+    data: Mapping[str, Any]
+    where: Place
+    values: Mapping[str, Any]
+
+    def keys(self, schema: type[_Keys], values: Mapping[str, Any] | None = None) -> _Keys:
+        """With `values` in place of each `$name`."""
+        data = {key: self.data[key] for key in schema.__struct_fields__ if key in self.data}
+        if values is not None:
+            data = _substituted(data, self.where, values)
+        return convert(data, schema, self.where)
 
 
 @dataclass(frozen=True, eq=False)
 class RecipeStep:
     """One `[[launch]]` in one frame."""
 
-    where: Table
+    where: Place
     sequence: int
     kernel: str
     grid: tuple[int, int, int]
@@ -112,9 +200,14 @@ def _search(top: Path) -> Iterator[Path]:
         seen.add(real)
         for name in names:
             path = Path(folder, name)
-            if name.startswith(".") or path.suffix != ".toml" or name in _NOT_RECIPES:
+            if (
+                name.startswith(".")
+                or path.suffix.lower() != ".toml"
+                or name.lower() in _NOT_RECIPES
+            ):
                 continue
-            if "kind" not in Table.read(path):  # our other files, such as texture recipes, have one
+            # Our other files, such as texture recipes, have a `kind`.
+            if "kind" not in parse_toml(read_text(path), path):
                 yield path
 
 
@@ -123,100 +216,127 @@ def _refuse_unlisted(error: OSError) -> None:
 
 
 def read_recipe(path: Path) -> list[Variant]:
-    root = Table.read(path)
-    forget_modules(root.source)
-    root.check_version(VERSION)
-    root.only("version", "matrix", "generate", *_KEYS)
+    where = Place(str(path))
+    root = parse_toml(read_text(path), path)
+    forget_modules(where.source)
+    check_version(root, VERSION, where)
+    check_keys(root, ("version", "matrix", "generate", *_KEYS), where)
     variants: list[Variant] = []
-    for values in combinations(root.table("matrix")):
-        for body in _bodies(root, values):
-            first = variants[-1].steps[-1].sequence + 1 if variants else 1
-            limits.check(first, limits.MATRIX_ITEMS, f"{path}: the number of launches")
-            variants.append(_variant(body, values, first))
+    for body in _within_limits(_bodies(root, where)):
+        first = variants[-1].steps[-1].sequence + 1 if variants else 1
+        variants.append(_variant(body, first))
     return variants
 
 
-def _bodies(root: Table, values: Mapping[str, Any]) -> Iterator[Table]:
-    """The recipe itself, or each table that its generator yields, laid over it."""
-    if "generate" not in root:
-        yield root
-        return
-    generate = UserFunction.named(root, "generate")
-    made = generate.call_with(values)
-    if not (made and isinstance(made, list) and all(isinstance(each, dict) for each in made)):
-        raise generate.error("must yield at least one dict of recipe keys")
-    for number, body in enumerate(made):
-        own = Table(body, root.source, f"generate[{body.get('name', number)}]")
-        own.only(*_KEYS, "name", "ptx")
-        yield Table({**root.data, **own.data}, own.source, own.place)
+def _bodies(root: dict[str, Any], where: Place) -> Iterator[_Body]:
+    """For each combination, the recipe itself, or each table that its generator yields, over it."""
+    axes = convert(root.get("matrix", {}), dict[str, _Axis], where.at("matrix"))
+    count = math.prod(map(len, axes.values()))
+    limits.check(count, limits.MATRIX_ITEMS, f"{where}: the size of the matrix")
+    generator = _Body(root, where, {}).keys(_PlainKeys).generate
+    for chosen in itertools.product(*axes.values()):
+        values = dict(zip(axes, chosen, strict=True))
+        if generator is None:
+            yield _Body(root, where, values)
+            continue
+        generate = UserFunction.named(generator, where.at("generate"))
+        made = generate.call_with(values)
+        if not (made and isinstance(made, list) and all(isinstance(each, dict) for each in made)):
+            raise generate.error("must yield at least one dict of recipe keys")
+        for number, data in enumerate(made):
+            own = Place(where.source, f"generate[{data.get('name', number)}]")
+            check_keys(data, (*_KEYS, "name", "ptx"), own)
+            yield _Body({**root, **data}, own, values)
 
 
-def _part(body: Table, keys: tuple[str, ...], values: Mapping[str, Any]) -> Table:
-    """Those keys of `body`, with `values` put in place of each `$name`."""
-    data = {key: body.data[key] for key in keys if key in body}
-    return substitute(Table(data, body.source, body.place), values)
+def _within_limits(bodies: Iterable[_Body]) -> list[_Body]:
+    """Counts what they would expand to, before any of it is made."""
+    checked: list[_Body] = []
+    launches = values = 0
+    for body in bodies:
+        if not checked or body.data is not checked[-1].data:
+            frames = body.keys(_PlainKeys).frames
+            tables = body.data.get("launch")
+            per_frame = len(tables) if isinstance(tables, list | tuple) else 1
+            size = len(body.values) + _count([body.data.get(key) for key in _KEYS], body.where)
+        launches += frames * per_frame
+        values += frames * size
+        limits.check(launches, limits.MATRIX_ITEMS, f"{body.where.source}: the number of launches")
+        what = f"{body.where.source}: the number of values in all frames and combinations"
+        limits.check(values, limits.RECIPE_VALUES, what)
+        checked.append(body)
+    return checked
 
 
-def _steps(body: Table, values: Mapping[str, Any], first: int) -> list[RecipeStep]:
+def _count(data: Any, where: Place, depth: int = 0) -> int:
+    if not isinstance(data, dict | list):
+        return 1
+    limits.check(depth, limits.NESTING, f"{where}: the depth of its tables")
+    items = data.values() if isinstance(data, dict) else data
+    return 1 + sum(_count(item, where, depth + 1) for item in items)
+
+
+def _steps(body: _Body, frames: int, first: int) -> list[RecipeStep]:
     """The launches of every frame, numbered from `first`."""
     steps: list[RecipeStep] = []
-    for frame in range(1, body.integer("frames", 1, least=1, most=10_000) + 1):
-        now = {**values, "frame": frame}
-        part = _part(body, ("buffers", "images", "variables", "launch"), now)
-        resources = parse_resources(part)
-        if not (launches := part.tables("launch")):
-            raise body.error("launch", "missing. Add a [[launch]].")
-        for table in launches:
-            steps.append(_step(table, first + len(steps), resources, now))
+    for frame in range(1, frames + 1):
+        now = {**body.values, "frame": frame}
+        keys = body.keys(_FrameKeys, now)
+        groups = {kind: getattr(keys, kind) for kind in ("buffers", "images", "variables")}
+        resources = parse_resources(groups, body.where)
+        if not keys.launch:
+            raise body.where.at("launch").error("missing. Add a [[launch]].")
+        for index, table in enumerate(keys.launch):
+            where = body.where.at("launch", index)
+            steps.append(_step(table, where, first + len(steps), resources, now))
     return steps
 
 
-def _variant(body: Table, values: Mapping[str, Any], first: int) -> Variant:
-    steps = _steps(body, values, first)
-    build = _part(body, (*_BUILD_KEYS, "expect"), values)
-    name = body.text("name", "")
-    if build.flag("cubin") and body.flag("split"):
-        raise body.error("split", "cannot be used with `cubin`, which holds every kernel")
+def _variant(body: _Body, first: int) -> Variant:
+    where = body.where
+    plain = body.keys(_PlainKeys)
+    steps = _steps(body, plain.frames, first)
+    build = body.keys(_BuildKeys, body.values)
+    if build.cubin and plain.split:
+        raise where.at("split").error("cannot be used with `cubin`, which holds every kernel")
     source: Source | Module
-    if "ptx" in body:
-        source = Module(body.text("ptx"), f"{body.source}[{name}]")
+    if plain.ptx is None:
+        source = _source(build, where, steps)
     else:
-        source = _source(build, steps)
-    folder = Path(body.source).parent
-    pass_names = build.array("passes")
+        source = Module(plain.ptx, f"{where.source}[{plain.name}]")
+    named = [(text, where.at("passes", index)) for index, text in enumerate(build.passes)]
+    functions = [UserFunction.named(text, place) for text, place in named if ":" in text]
+    if plain.generate is not None:
+        functions.append(UserFunction.named(plain.generate, where.at("generate")))
     # A value that is not a list is the same in every variant, so labels leave it out.
-    axes = [key for key in values if isinstance(body.table("matrix").value(key), list)]
-    functions = [
-        UserFunction.named(pass_names, key) for key in pass_names if _is_python(pass_names, key)
-    ]
-    if "generate" in body:
-        functions.append(UserFunction.named(body, "generate"))
+    axes = [key for key in body.values if isinstance(body.data["matrix"][key], list)]
     return Variant(
         source=source,
-        passes=tuple(_pass(pass_names, key) for key in pass_names),
-        cubin=build.flag("cubin"),
+        passes=tuple(_pass(text, place) for text, place in named),
+        cubin=build.cubin,
         steps=tuple(steps),
-        expect=user_path(build.text("expect"), folder) if "expect" in build else None,
-        name=name,
-        suffix="".join(f"+{key}={values[key]}" for key in axes),
-        split=body.flag("split"),
+        expect=None if build.expect is None else user_path(build.expect, Path(where.source).parent),
+        name=plain.name,
+        suffix="".join(f"+{key}={body.values[key]}" for key in axes),
+        split=plain.split,
         python_files=tuple(function.path for function in functions),
     )
 
 
-def _source(build: Table, steps: list[RecipeStep]) -> Source:
-    path = existing_file(build, "source", build.text("source"))
-    defines = build.table("defines")
-    if path.suffix not in (*CXX_SUFFIXES, ".ptx"):
-        raise build.error("source", "must be a .cu or a .ptx file, or a header")
-    folder = Path(build.source).parent
+def _source(build: _BuildKeys, where: Place, steps: list[RecipeStep]) -> Source:
+    if build.source is None:
+        raise where.at("source").error("missing. Add it.")
+    path = existing_file(build.source, where.at("source"))
+    if not is_source(path.name):
+        raise where.at("source").error("must be a .cu or a .ptx file, or a header")
+    folder = Path(where.source).parent
     return Source(
         path,
-        defines=tuple((name, _macro_text(value)) for name, value in defines.data.items()),
-        includes=tuple(user_path(name, folder) for name in build.texts("includes")),
-        flags=build.texts("flags"),
-        standard=build.text("standard", "c++20"),
-        arch=build.text("arch", ""),
+        defines=tuple((name, _macro_text(value)) for name, value in build.defines.items()),
+        includes=tuple(user_path(name, folder) for name in build.includes),
+        flags=build.flags,
+        standard=build.standard,
+        arch=build.arch,
         instances=instances_among(step.kernel for step in steps),
     )
 
@@ -225,14 +345,12 @@ def _macro_text(value: object) -> str:
     return str(int(value) if isinstance(value, bool) else value)
 
 
-def _is_python(named: Table, key: str) -> bool:
-    return ":" in named.text(key)
-
-
-def _pass(named: Table, key: str) -> passes.Pass:
-    if not _is_python(named, key):
-        return named.choice(key, passes.BUILT_IN)
-    function = UserFunction.named(named, key)
+def _pass(text: str, where: Place) -> passes.Pass:
+    if ":" not in text:
+        if text not in passes.BUILT_IN:
+            raise where.error(f"unknown value {text!r}. {suggest(text, passes.BUILT_IN)}")
+        return passes.BUILT_IN[text]
+    function = UserFunction.named(text, where)
 
     def rewrite(ptx: str) -> str:
         if not isinstance(rewritten := function(ptx), str):
@@ -244,83 +362,66 @@ def _pass(named: Table, key: str) -> passes.Pass:
 
 
 def _step(
-    table: Table, sequence: int, resources: Mapping[str, Resource], values: Mapping[str, Any]
+    table: _LaunchTable,
+    where: Place,
+    sequence: int,
+    resources: Mapping[str, Resource],
+    values: Mapping[str, Any],
 ) -> RecipeStep:
-    table.only(*_LAUNCH_KEYS, "lanes", "tolerances", "bind")
-    tolerances = table.table("tolerances").only(*resources)
-    grid = _sides(table, "grid")
-    block = _sides(table, "block")
-    shared_bytes = table.integer("shared", 0)
-    check_shape(grid, block, shared_bytes, f"{table.source}: {table.place}")
-    arguments = parse_arguments(table.array("args"), resources)
+    check_keys(table.tolerances, resources, where.at("tolerances"))
+    grid = _three(table.grid)
+    block = _three(table.block)
+    check_shape(grid, block, table.shared, str(where))
+    arguments = parse_arguments(table.args, where.at("args"), resources)
+    reference = None
+    if table.reference is not None:
+        reference = UserFunction.named(table.reference, where.at("reference"))
     return RecipeStep(
-        where=table,
+        where=where,
         sequence=sequence,
-        kernel=table.text("kernel"),
+        kernel=table.kernel,
         grid=grid,
         block=block,
-        shared_bytes=shared_bytes,
+        shared_bytes=table.shared,
         arguments=arguments,
-        bindings=parse_bindings(table.table("bind"), resources, arguments),
+        bindings=parse_bindings(table.bind, where.at("bind"), resources, arguments),
         resources=resources,
         values=values,
-        reference=UserFunction.named(table, "reference") if "reference" in table else None,
-        tolerance=parse_tolerance(table.table("tolerance")) if "tolerance" in table else None,
-        is_checked=table.flag("check", True),
-        lanes=table.integer("lanes", 0),
-        tolerances={name: parse_tolerance(tolerances.table(name)) for name in tolerances},
+        reference=reference,
+        tolerance=table.tolerance.value if table.tolerance else None,
+        is_checked=table.check,
+        lanes=table.lanes,
+        tolerances={name: each.value for name, each in table.tolerances.items()},
     )
 
 
-def _sides(table: Table, key: str) -> tuple[int, int, int]:
-    table.value(key)  # this raises if it is missing
-    items = table.array(key)
-    if not 1 <= len(items.data) <= 3:
-        raise table.error(key, "takes a number, or a list of up to three")
-    x, y, z = (items.integer(f"[{axis}]", 1, least=1) for axis in range(3))
+def _three(sides: tuple[int, ...]) -> tuple[int, int, int]:
+    x, y, z = (*sides, 1, 1)[:3]
     return x, y, z
 
 
-def combinations(matrix: Table) -> Iterator[dict[str, Any]]:
-    axes = {name: list(matrix.array(name).data.values()) for name in matrix}
-    for name, values in axes.items():
-        if not values or not all(isinstance(value, int | float | str) for value in values):
-            raise matrix.error(name, "must be a list of numbers or strings, with at least one")
-    count = math.prod(map(len, axes.values()))
-    limits.check(count, limits.MATRIX_ITEMS, f"{matrix.source}: the size of the matrix")
-    return (dict(zip(axes, chosen, strict=True)) for chosen in itertools.product(*axes.values()))
+def _substituted(data: Any, where: Place, values: Mapping[str, Any]) -> Any:
+    if isinstance(data, dict):
+        return {key: _substituted(item, where.at(str(key)), values) for key, item in data.items()}
+    if isinstance(data, list):
+        return [_substituted(item, where.at(index), values) for index, item in enumerate(data)]
+    if not isinstance(data, str):
+        return data
+    if whole := _REFERENCE.fullmatch(data):
+        return _resolved(whole, where, values)  # so that a number stays a number
+    return _REFERENCE.sub(lambda match: str(_resolved(match, where, values)), data)
 
 
-def substitute(table: Table, values: Mapping[str, Any], depth: int = 0) -> Table:
-    limits.check(depth, limits.NESTING, f"{table.source}: the depth of {table.place[:40]}")
-    data = {key: _substituted(table, key, values, depth) for key in table}
-    return Table(data, table.source, table.place)
-
-
-def _substituted(table: Table, key: str, values: Mapping[str, Any], depth: int) -> Any:
+def _resolved(reference: re.Match[str], where: Place, values: Mapping[str, Any]) -> Any:
     def lookup(name: str) -> Any:
         if name not in values:
-            raise table.error(key, f"${name} is not in [matrix]. {suggest(name, values)}")
+            raise where.error(f"${name} is not in [matrix]. {suggest(name, values)}")
         return values[name]
 
-    def resolve(match: re.Match[str]) -> Any:
-        name, expression = match.groups()
-        if name:
-            return lookup(name)
-        if expression.isidentifier():
-            return lookup(expression)
-        number = evaluate(_WORD.sub(lambda word: f"({lookup(word[0])})", expression))
-        if number is None:
-            raise table.error(key, f"{match[0]} is not arithmetic")
-        return number
-
-    value = table.data[key]
-    if isinstance(value, dict):
-        return substitute(table.table(key), values, depth + 1).data
-    if isinstance(value, list):
-        return list(substitute(table.array(key), values, depth + 1).data.values())
-    if not isinstance(value, str):
-        return value
-    if whole := _REFERENCE.fullmatch(value):
-        return resolve(whole)  # so that a number stays a number
-    return _REFERENCE.sub(lambda match: str(resolve(match)), value)
+    text = reference[1] or reference[2]
+    if text.isidentifier():
+        return lookup(text)
+    number = evaluate(_WORD.sub(lambda word: f"({lookup(word[0])})", text))
+    if number is None:
+        raise where.error(f"{reference[0]} is not arithmetic")
+    return number

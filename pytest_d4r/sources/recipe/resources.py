@@ -2,33 +2,101 @@
 
 import io
 import math
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
 import numpy as np
+from msgspec import Meta
 
 from pytest_d4r.model import ELEMENTS, FORMATS, Array, Element, ImageShape, Region
 from pytest_d4r.model.relocation import WORD
 from pytest_d4r.model.texels import CUBE_FACES
 from pytest_d4r.sources.capture.d4r_layout import image_shape
+from pytest_d4r.sources.capture.facts import ElementName
 from pytest_d4r.sources.recipe.functions import UserFunction, existing_file
 from pytest_d4r.support import limits
 from pytest_d4r.support.digests import digest
 from pytest_d4r.support.files import read_bytes
-from pytest_d4r.support.tables import Table
+from pytest_d4r.support.schema import Number, Place, Positive, Schema, Whole, convert
 from pytest_d4r.support.text import counted, suggest
 
 _GENERATORS = ("uniform", "normal", "integers", "range", "file", "function")
-_MEMORY_KEYS = ("type", "shape", "fill", "regions", "pointers")
-_IMAGE_KEYS = ("width", "height", "channels", "format")
 # By element and then by channels, where None stands for any number of them.
 _FORMAT_CODES = {
     name: {each.channels: each.code for each in FORMATS.values() if each.element.name == name}
     for name in (each.element.name for each in FORMATS.values())
 }
+
+
+if TYPE_CHECKING:
+    _FormatName = str
+else:
+    _FormatName = Literal[*_FORMAT_CODES]
+_Shape = Annotated[tuple[Positive, ...], Meta(max_length=32)]  # NumPy's own limit
+
+
+class _Generator(Schema):
+    """A `fill` that is a table."""
+
+    uniform: tuple[Number, Number] | None = None
+    normal: tuple[Number, Number] | None = None
+    integers: tuple[Number, Number] | None = None
+    range: tuple[Number, Number] | None = None
+    file: str | None = None
+    function: str | None = None
+    seed: Whole | None = None
+    each_frame: bool = False
+
+    def __post_init__(self) -> None:
+        if sum(getattr(self, key) is not None for key in _GENERATORS) != 1:
+            raise ValueError(f"takes exactly one of {', '.join(_GENERATORS)}")
+
+
+class _RegionTable(Schema):
+    start: Whole = 0
+    bytes: Whole | None = None
+    type: ElementName | None = None
+    ignore: bool = False
+
+
+class BufferTable(Schema):
+    type: ElementName
+    shape: _Shape
+    fill: Any = None
+    regions: tuple[_RegionTable, ...] = ()
+    pointers: dict[Whole, str] | None = None
+
+
+class VariableTable(BufferTable):
+    shape: _Shape = ()
+    symbol: str = ""
+
+
+class ImageTable(Schema):
+    format: _FormatName
+    width: Whole
+    height: Whole | None = None
+    channels: Whole = 4
+    depth: Positive | None = None
+    layers: Positive | None = None
+    cube: bool = False
+    fill: Any = None
+    over: str | None = None
+    pitch: Whole | None = None
+
+    def __post_init__(self) -> None:
+        if self.over is None and self.pitch is not None:
+            raise ValueError("`pitch` needs `over`")
+        if self.over is not None and (
+            self.depth or self.layers or self.cube or self.fill is not None
+        ):
+            raise ValueError("`over` cannot be used with `fill`, `depth`, `layers` or `cube`")
+        if self.depth and (self.cube or self.layers):
+            raise ValueError("`depth` cannot be used with `layers` or `cube`")
+        if self.height is None and (self.depth or self.cube or self.pitch is not None):
+            raise ValueError("`height` is missing. Add it.")
 
 
 class Target(NamedTuple):
@@ -42,7 +110,7 @@ class Target(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Resource:
     name: str
-    where: Table
+    where: Place
     element: Element
     shape: tuple[int, ...]
     image: ImageShape | None = None
@@ -51,11 +119,8 @@ class Resource:
     pointers: Mapping[int, Target] = field(default_factory=dict)  # by byte offset
     over: Target | None = None  # for an image whose texels are a buffer's
     pitch: int = 0
-
-    @property
-    def may_hold_pointers(self) -> bool:
-        types = {region.element.name for region in self.regions if region.element}
-        return "pointers" in self.where or bool(types & {"u64", "s64"})
+    fill: Any = None  # numbers, or a `_Generator`
+    may_hold_pointers: bool = False
 
     @property
     def size(self) -> int:
@@ -63,18 +128,18 @@ class Resource:
 
     @property
     def refills(self) -> bool:
-        has_table = isinstance(self.where.value("fill", 0), dict)
-        return has_table and self.where.table("fill").flag("each_frame")
+        return isinstance(self.fill, _Generator) and self.fill.each_frame
 
     @property
     def fill_file(self) -> Path | None:
         """The data or the Python file that it is filled from."""
-        if not isinstance(self.where.value("fill", 0), dict):
+        if not isinstance(self.fill, _Generator):
             return None
-        fill = self.where.table("fill")
-        if "function" in fill:
-            return UserFunction.named(fill, "function").path
-        return existing_file(fill, "file", fill.text("file")) if "file" in fill else None
+        if self.fill.function is not None:
+            return UserFunction.named(self.fill.function, self.where.at("fill", "function")).path
+        if self.fill.file is not None:
+            return existing_file(self.fill.file, self.where.at("fill", "file"))
+        return None
 
     def typed(self, raw: Array) -> Array:
         if self.image:
@@ -114,44 +179,41 @@ class Resource:
         try:
             return self._filled(values)
         except (ValueError, OverflowError, EOFError) as error:
-            raise self.where.error("fill", str(error)) from None
+            raise self.where.at("fill").error(str(error)) from None
 
     def _filled(self, values: Mapping[str, Any]) -> Array:
-        given = self.where.value("fill", 0)
-        if not isinstance(given, dict):
-            return self.raw(given)
-        fill = self.where.table("fill")
+        fill = self.fill
+        if not isinstance(fill, _Generator):
+            return self.raw(0 if fill is None else fill)
+        if fill.function is not None:
+            function = UserFunction.named(fill.function, self.where.at("fill", "function"))
+            return self.raw(function.call_with({**values, "shape": self.shape, "name": self.name}))
+        if path := self.fill_file:
+            return self._from_file(path)
         count = math.prod(self.shape)
-        kind = _generator(fill)
         # Raw PCG64 words: NumPy promises that stream, and not its distributions'.
-        seed = fill.integer("seed", int(digest(self.name)[:8], 16))
-        stream = np.random.PCG64([seed, values["frame"]] if self.refills else seed)
+        seed = int(digest(self.name)[:8], 16) if fill.seed is None else fill.seed
+        stream = np.random.PCG64([seed, values["frame"]] if fill.each_frame else seed)
 
         def uniform() -> Array:
             # The top 53 bits of a word fill a double's significand.
             return np.asarray(stream.random_raw(count) >> 11) * 2.0**-53
 
-        if kind == "function":
-            offered = {**values, "shape": self.shape, "name": self.name}
-            return self.raw(UserFunction.named(fill, kind).call_with(offered))
-        if kind == "file":
-            return self._from_file(fill)
-        pair = fill.array(kind)
-        numbers = (pair.number("[0]"), pair.number("[1]"))
-        if kind == "range":
-            start, stride = numbers
+        if fill.range:
+            start, stride = fill.range
             return self.raw(start + stride * np.arange(count))
-        if kind == "normal":  # a sum of twelve needs no libm, so every host gets the same bits
-            mean, deviation = numbers
+        if fill.normal:  # a sum of twelve needs no libm, so every host gets the same bits
+            mean, deviation = fill.normal
             return self.raw(mean + deviation * (sum(uniform() for _ in range(12)) - 6))
-        low, high = numbers
+        bounds = fill.uniform or fill.integers
+        assert bounds
+        low, high = bounds
         spread = low + (high - low) * uniform()
-        return self.raw(np.floor(spread).astype(np.int64) if kind == "integers" else spread)
+        return self.raw(np.floor(spread).astype(np.int64) if fill.integers else spread)
 
-    def _from_file(self, fill: Table) -> Array:
-        path = existing_file(fill, "file", fill.text("file"))
+    def _from_file(self, path: Path) -> Array:
         data = read_bytes(path, limits.ALLOCATION_BYTES)
-        if path.suffix == ".npy":
+        if path.suffix.lower() == ".npy":
             return self.raw(np.load(io.BytesIO(data), allow_pickle=False))
         if len(data) != self.size:
             held = counted(len(data), "byte")
@@ -159,136 +221,134 @@ class Resource:
         return np.frombuffer(data, np.uint8)
 
 
-def _generator(fill: Table) -> str:
-    fill.only(*_GENERATORS, "seed", "each_frame")
-    if len(kinds := [key for key in fill if key in _GENERATORS]) != 1:
-        raise fill.error("", f"takes exactly one of {', '.join(_GENERATORS)}")
-    return kinds[0]
-
-
-def parse_resources(root: Table) -> dict[str, Resource]:
+def parse_resources(
+    groups: Mapping[str, Mapping[str, BufferTable | ImageTable]], root: Place
+) -> dict[str, Resource]:
+    """`groups` has the tables under `buffers`, `images` and `variables`."""
     resources: dict[str, Resource] = {}
-    for kind, parse in (("buffers", _buffer), ("images", _image), ("variables", _variable)):
-        tables = root.table(kind)
-        for name in tables:
+    tables = {}
+    for kind, group in groups.items():
+        for name, table in group.items():
+            where = root.at(kind, name)
             if not name:
-                raise tables.error("", "a name cannot be empty")
+                raise root.at(kind).error("a name cannot be empty")
             if name in resources:
-                raise tables.error(name, f"{resources[name].where.place} has this name too")
-            resources[name] = parse(name, tables.table(name))
-    # Fills run only when a launch is loaded, but a misspelled one is reported now.
-    for resource in resources.values():
-        if isinstance(resource.where.value("fill", 0), dict):
-            _generator(resource.where.table("fill"))
-    return {name: _with_targets(each, resources) for name, each in resources.items()}
+                raise where.error(f"{resources[name].where.key} has this name too")
+            if isinstance(table, ImageTable):
+                resources[name] = _image(name, table, where)
+            else:
+                resources[name] = _memory(name, table, where)
+            tables[name] = table
+    return {name: _with_targets(each, tables[name], resources) for name, each in resources.items()}
 
 
 def find_resource(
-    table: Table, key: str, name: str, resources: Mapping[str, Resource], *, is_image: bool
+    name: str, where: Place, resources: Mapping[str, Resource], *, is_image: bool
 ) -> Resource:
-    fitting = {each.name: each for each in resources.values() if bool(each.image) == is_image}
-    if name in fitting:
-        return fitting[name]
+    if name in resources and bool(resources[name].image) == is_image:
+        return resources[name]
     if name in resources and not is_image:
-        raise table.error(key, f'{name} is an image. Write {{ texture = "{name}" }} or surface.')
+        raise where.error(f'{name} is an image. Write {{ texture = "{name}" }} or surface.')
     kind = "image" if is_image else "buffer"
-    raise table.error(key, f"there is no {kind} {name!r}. {suggest(name, fitting)}")
+    fitting = [each.name for each in resources.values() if bool(each.image) == is_image]
+    raise where.error(f"there is no {kind} {name!r}. {suggest(name, fitting)}")
 
 
-def parse_target(table: Table, key: str, resources: Mapping[str, Resource]) -> Target:
+def parse_target(text: str, where: Place, resources: Mapping[str, Resource]) -> Target:
     """From "x" or "x + 256"."""
-    name, _, offset = map(str.strip, table.text(key).partition("+"))
-    size = find_resource(table, key, name, resources, is_image=False).size
-    # As a table, so that the offset gets the arithmetic and the errors of any other number.
-    delta = Table({key: offset or 0}, table.source, table.place).integer(key, most=size)
+    name, _, offset = map(str.strip, text.partition("+"))
+    size = find_resource(name, where, resources, is_image=False).size
+    delta: int = convert(offset, Whole, where) if offset else 0
+    if delta > size:
+        raise where.error(f"byte {delta} is outside the {counted(size, 'byte')} of {name}")
     return Target(name, delta)
 
 
-def _with_targets(resource: Resource, resources: Mapping[str, Resource]) -> Resource:
-    if "over" in resource.where:
-        return replace(resource, over=parse_target(resource.where, "over", resources))
-    table = resource.where.table("pointers")
+def _with_targets(
+    resource: Resource, table: BufferTable | ImageTable, resources: Mapping[str, Resource]
+) -> Resource:
+    if isinstance(table, ImageTable):
+        if table.over is None:
+            return resource
+        return replace(
+            resource, over=parse_target(table.over, resource.where.at("over"), resources)
+        )
     pointers = {}
-    for key in table:
-        if not re.fullmatch(r"[0-9]{1,18}", key) or int(key) % WORD:
-            raise table.error(key, "this key must be an offset in bytes, and a multiple of 8")
-        if int(key) + WORD > resource.size:
-            raise table.error(
-                key, f"is outside the {counted(resource.size, 'byte')} of {resource.name}"
-            )
-        pointers[int(key)] = parse_target(table, key, resources)
+    for offset, text in (table.pointers or {}).items():
+        where = resource.where.at("pointers", str(offset))
+        if offset % WORD:
+            raise where.error("this key must be an offset in bytes, and a multiple of 8")
+        if offset + WORD > resource.size:
+            raise where.error(f"is outside the {counted(resource.size, 'byte')} of {resource.name}")
+        pointers[offset] = parse_target(text, where, resources)
     return replace(resource, pointers=pointers) if pointers else resource
 
 
-def _buffer(name: str, table: Table) -> Resource:
-    table.only(*_MEMORY_KEYS).value("shape")  # a variable may leave it out, but not a buffer
-    return _memory(name, table)
+def _fill(given: Any, where: Place) -> Any:
+    """Fills run only when a launch is loaded, but a misspelled one is reported now."""
+    if isinstance(given, dict):
+        return convert(given, _Generator, where.at("fill"))
+    return convert(given, Number, where.at("fill")) if isinstance(given, str) else given
 
 
-def _variable(name: str, table: Table) -> Resource:
-    table.only(*_MEMORY_KEYS, "symbol")
-    return replace(_memory(name, table), symbol=table.text("symbol", "") or name)
-
-
-def _memory(name: str, table: Table) -> Resource:
-    sides = table.array("shape")
-    element = table.choice("type", ELEMENTS)
-    shape = tuple(sides.integer(key, least=1) for key in sides) or (1,)
+def _memory(name: str, table: BufferTable, where: Place) -> Resource:
+    element = ELEMENTS[table.type]
+    shape = table.shape or (1,)
     size = math.prod(shape) * element.size
-    limits.check(size, limits.ALLOCATION_BYTES, f"{table.source}: the size of {name}")
-    limits.check(len(shape), 32, f"{table.source}: the number of {name}'s sides")
+    limits.check(size, limits.ALLOCATION_BYTES, f"{where.source}: the size of {name}")
     regions = [Region(0, size, element)]
-    for region in table.tables("regions"):
-        region.only("start", "bytes", "type", "ignore")
-        start = region.integer("start", 0, most=size)
-        stop = start + region.integer("bytes", size - start, most=size - start)
-        kind = region.choice("type", ELEMENTS, element.name)
-        regions.append(Region(start, stop, kind, ignored=region.flag("ignore")))
-    return Resource(name, table, element, shape, regions=tuple(regions))
+    for index, region in enumerate(table.regions):
+        stop = size if region.bytes is None else region.start + region.bytes
+        if not region.start <= stop <= size:
+            problem = f"is outside the {counted(size, 'byte')} of {name}"
+            raise where.at("regions", index).error(problem)
+        kind = ELEMENTS[region.type or table.type]
+        regions.append(Region(region.start, stop, kind, ignored=region.ignore))
+    types = {table.type, *(region.type for region in table.regions)}
+    return Resource(
+        name,
+        where,
+        element,
+        shape,
+        regions=tuple(regions),
+        symbol=(table.symbol or name) if isinstance(table, VariableTable) else "",
+        fill=_fill(table.fill, where),
+        may_hold_pointers=table.pointers is not None or bool(types & {"u64", "s64"}),
+    )
 
 
-def _image(name: str, table: Table) -> Resource:
-    if "over" in table:
-        table.only(*_IMAGE_KEYS, "over", "pitch")
-    else:
-        table.only(*_IMAGE_KEYS, "depth", "layers", "cube", "fill", "over")
-    codes = table.choice("format", _FORMAT_CODES)
-    channels = table.integer("channels", 4)
-    if not (code := codes.get(None) or codes.get(channels)):
-        raise table.error("channels", f"must be {' or '.join(map(str, codes))} for this format")
+def _image(name: str, table: ImageTable, where: Place) -> Resource:
+    codes = _FORMAT_CODES[table.format]
+    if not (code := codes.get(None) or codes.get(table.channels)):
+        raise where.at("channels").error(f"must be {' or '.join(map(str, codes))} for this format")
     geometry, axes = _geometry(table)
-    width = table.integer("width")
-    has_height = "height" in table
     image = image_shape(
-        width=width,
-        height=table.integer("height", 1),
-        channels=channels,
+        width=table.width,
+        height=1 if table.height is None else table.height,
+        channels=table.channels,
         code=code,
-        place=f"{table.source}: {table.place}",
+        place=str(where),
         geometry=geometry,
         slices=math.prod(axes),
     )
-    if has_height:
+    pitch = 0
+    if table.height is not None:
         axes.append(image.slice_height)
-    pitch = table.integer("pitch", image.row_bytes) if has_height else 0
-    shape = (*axes, width, channels)
-    return Resource(name, table, image.format.element, shape, image=image, pitch=pitch)
+        pitch = image.row_bytes if table.pitch is None else table.pitch
+    shape = (*axes, table.width, table.channels)
+    fill = _fill(table.fill, where)
+    return Resource(name, where, image.format.element, shape, image=image, pitch=pitch, fill=fill)
 
 
-def _geometry(table: Table) -> tuple[str, list[int]]:
+def _geometry(table: ImageTable) -> tuple[str, list[int]]:
     """Its name in PTX, and the lengths of the axes that come before the rows."""
-    is_cube = table.flag("cube")
-    if "depth" in table and (is_cube or "layers" in table):
-        raise table.error("depth", "cannot be used with `layers` or `cube`")
-    if "depth" in table or is_cube or "pitch" in table:
-        table.value("height")  # this raises if it is missing
-    if "depth" in table:
-        return "3d", [table.integer("depth", least=1)]
-    geometry = "2d" if "height" in table else "1d"
+    if table.depth:
+        return "3d", [table.depth]
+    geometry = "1d" if table.height is None else "2d"
     axes = []
-    if is_cube:
+    if table.cube:
         geometry = "cube"
         axes = [CUBE_FACES]
-    if "layers" in table:
-        return f"a{geometry}", [table.integer("layers", least=1), *axes]
+    if table.layers:
+        return f"a{geometry}", [table.layers, *axes]
     return geometry, axes

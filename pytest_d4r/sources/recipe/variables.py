@@ -49,22 +49,21 @@ def declaration(module: Module, resource: Resource) -> Variable:
     if len(found) != 1:
         hint = suggest(resource.symbol, {cxx_name(each).name for each in found or variables})
         problem = "several such variables" if found else "no such variable"
-        raise resource.where.error("", f"{module.origin} has {problem}. {hint}")
+        raise resource.where.error(f"{module.origin} has {problem}. {hint}")
     variable = variables[found[0]]
     if variable.size != resource.size:
-        raise resource.where.error(
-            "shape",
+        raise resource.where.at("shape").error(
             f"gives {counted(resource.size, 'byte')}, and {variable.name} has {variable.size:,}",
         )
-    if holds_addresses(variable) and "fill" not in resource.where:
-        raise resource.where.error(
-            "fill", f"missing. {variable.name} starts with addresses, so give it with `pointers`."
+    if holds_addresses(variable) and resource.fill is None:
+        raise resource.where.at("fill").error(
+            f"missing. {variable.name} starts with addresses, so give it with `pointers`."
         )
     return variable
 
 
-def writable_variables(module: Module, kernel: str) -> list[Variable]:
-    """Those in which a kernel may leave something for a later launch."""
+def used_variables(module: Module, kernel: str) -> list[Variable]:
+    """Those in global memory that a kernel names, through which launches may pass data."""
     candidates = [
         each
         for each in module_variables(module).values()
