@@ -76,8 +76,8 @@ def test_the_finding_names_the_shuffle_and_the_use():
     line = kernels.FIRST_LINE + CALLEES.count("\n") + 1
     assert finding_after_a_fetch("\nadd.u32 r8, r1, 1;\n") == (
         f"k.ptx:{line + 2}: block (0, 0, 0), thread (16, 0, 0): the result is not defined: it uses "
-        f"a value from the shuffle at line {line}, whose source, lane 20, takes no part\n"
-        f"    {STORE}"
+        f"a value from the shuffle at line {line}, whose source, lane 20, takes no part, "
+        f"in `{STORE}`"
     )
 
 
