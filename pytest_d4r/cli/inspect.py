@@ -13,8 +13,7 @@ from pytest_d4r.cli.arguments import (
 )
 from pytest_d4r.errors import UsageError
 from pytest_d4r.ptx.binaries.inspection import inspect_binary
-from pytest_d4r.report.code import survey_lines
-from pytest_d4r.report.inspection import inspection_text
+from pytest_d4r.report.inspection import inspection_text, survey_lines
 from pytest_d4r.run.cases import Inputs
 from pytest_d4r.run.options import Options
 from pytest_d4r.sources.capture.inspection import inspect_captures

@@ -12,7 +12,7 @@ from pytest_d4r import __version__
 from pytest_d4r.judge.conclude import Ending
 from pytest_d4r.judge.result import Result
 from pytest_d4r.judge.rules import Asked
-from pytest_d4r.report import code, extras, text
+from pytest_d4r.report import tables, text
 from pytest_d4r.report.gallery import Gallery
 from pytest_d4r.support.text import printable
 
@@ -104,21 +104,21 @@ def spell_infinities(value: Any) -> Any:
 def to_markdown(report: Report) -> str:
     lines = [f"### {_escape(report.headline)}", ""]
     lines += [f"- {_escape(line)}" for line in report.lines]
-    shown = text.notable(report.results)
-    for table in text.tables(report.results):
+    for table in tables.tables(report.results):
         lines += _markdown_table(table)
-    if limits := extras.limit_rows(report.results):
-        lines += _markdown_table(text.TextTable(extras.LIMIT_COLUMNS, "<<<>>", limits))
-    if changed := code.changed_line(report.results):
+    if limits := tables.limit_rows(report.results):
+        lines += _markdown_table(tables.TextTable(tables.LIMIT_COLUMNS, "<<<>>", limits))
+    if changed := tables.changed_line(report.results):
         lines += ["", f"{changed.capitalize()}."]
-    for result in [result for result in shown if result.has_failed][:_MARKDOWN_DETAILS]:
+    failures = [worst for worst, *_ in tables.folds(report.results) if worst.has_failed]
+    for result in failures[:_MARKDOWN_DETAILS]:
         # An indented block, because a fence could be closed by text from a capture.
         block = [f"    {line}" for line in text.failure_text(result).splitlines()]
         lines += ["", f"**{_escape(result.id)}**", "", *block]
     return "\n".join(lines) + "\n"
 
 
-def _markdown_table(table: text.TextTable) -> list[str]:
+def _markdown_table(table: tables.TextTable) -> list[str]:
     rules = ["---" if alignment == "<" else "--:" for alignment in table.alignments]
     rows = [[_escape(cell) for cell in row] for row in table.rows[:_MARKDOWN_ROWS]]
     lines = ["", f"| {' | '.join(table.columns)} |", f"|{'|'.join(rules)}|"]

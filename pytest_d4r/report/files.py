@@ -11,8 +11,8 @@ from typing import NamedTuple
 from pytest_d4r.errors import D4rError
 from pytest_d4r.report.documents import Report, to_json, to_markdown
 from pytest_d4r.report.gallery import Gallery
-from pytest_d4r.report.html import to_html
 from pytest_d4r.report.junit import unfinished_junit
+from pytest_d4r.report.page import to_html
 from pytest_d4r.support import limits
 from pytest_d4r.support.files import user_path, write_output
 from pytest_d4r.support.outputs import Output, is_plain_file

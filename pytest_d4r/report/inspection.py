@@ -11,6 +11,7 @@ _CODE_OBJECT_KERNEL = (
     "spills {vgpr_spills} VGPR and {sgpr_spills} SGPR"
 )
 _UNSUPPORTED = "    not on the cpu device: line {line}: `{instruction}`: {reason}"
+_SURVEY_ROWS = 20
 _LAUNCH_SHAPE = "grid {grid}, block {block}, {shared} of dynamic shared memory"
 
 
@@ -77,3 +78,24 @@ def _launch(launch: dict[str, Any]) -> Iterator[str]:
                 yield f"{kind} {', '.join(map(str, image['offsets']))}: {image['shape']}"
         yield from (f"note: {note}" for note in launch["notes"])
     yield from (f"gap: {gap}" for gap in launch["gaps"])
+
+
+def survey_lines(found: dict[str, Any]) -> list[str]:
+    """For `d4r inspect --zluda`."""
+    blocked = found["blocked"]
+    lines = [
+        f"cannot compile {demangle(each['kernel'])}: {', '.join(each['by'])}" for each in blocked
+    ]
+    if blockers := found["blockers"]:
+        lines.append("what blocks the most kernels:")
+        for each in blockers[:_SURVEY_ROWS]:
+            lines.append(f"{each['kernels']:6}  {each['what']}  (first at {each['first_at']})")
+        if len(blockers) > _SURVEY_ROWS:
+            lines.append(f"and {len(blockers) - _SURVEY_ROWS} more; --json has them all")
+    lines += [f"note: {note}" for note in found["notes"]]
+    compiled = found["kernels"] - len(blocked)
+    lines.append(
+        f"{found['compiler']} compiles {compiled} of {counted(found['kernels'], 'kernel')} "
+        f"for {found['target']}. None was run, so nothing is known of their results."
+    )
+    return lines

@@ -1,31 +1,20 @@
-"""Failure messages, and the table at the end of a run."""
+"""Failure messages, and the summary at the end of a run."""
 
-import math
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from pytest_d4r.judge.differences import MovementResult, OutputResult
-from pytest_d4r.judge.ranking import worst_first
 from pytest_d4r.judge.result import Result
 from pytest_d4r.judge.words import FAILING_STATES, Direction, State
-from pytest_d4r.report import code, extras
-from pytest_d4r.support.cxx import cxx_name, demangle
-from pytest_d4r.support.files import safe_name
+from pytest_d4r.report.tables import changed_line, first_reason, shown_id, tables, verdict_words
+from pytest_d4r.support.cxx import demangle
 from pytest_d4r.support.text import agreeing, counted, printable
 
 _TABLE_ROWS = 15
 _NOTES_SHOWN = 8
 _UNGATED_SHOWN = 3
-COLUMNS = ("verdict", "launch", "differ", "max ULP", "PSNR")
-_ALIGNMENTS = "<<>>>"
 _ACCEPT_A_LAUNCH = "to accept it: run it again with --snapshot-update, and commit the envelope"
 _ACCEPT_A_CALL = "to accept a difference in floats: give d4r_kernel a `tolerance`"
-
-
-def verdict_words(result: Result) -> str:
-    words = f"{result.direction} ({result.state})" if result.direction else result.state
-    return ", ".join(filter(None, (words, result.tag)))
 
 
 def output_summary(output: OutputResult) -> list[str]:
@@ -79,8 +68,7 @@ def _indented(lines: Sequence[str]) -> list[str]:
 
 
 def headline(result: Result) -> str:
-    reason = result.reasons[0].partition("\n")[0] if result.reasons else ""
-    return printable(f"{verdict_words(result) or result.outcome}: {reason}")
+    return printable(f"{verdict_words(result) or result.outcome}: {first_reason(result)}")
 
 
 def failure_text(result: Result) -> str:
@@ -134,39 +122,6 @@ def _state_counts(news: Sequence[Result], known: int) -> str:
     return ", ".join(words)
 
 
-def notable(results: Sequence[Result]) -> list[Result]:
-    """Worst first, without those that need no look."""
-
-    def is_quiet(result: Result) -> bool:
-        matches = result.state in (State.IDENTICAL, State.ALLOWED, State.COMPILED, "")
-        return matches and result.direction in ("", Direction.SAME) and not result.tag
-
-    shown = [result for result in results if result.has_failed or not is_quiet(result)]
-    return sorted(shown, key=worst_first)
-
-
-def shown_id(result: Result) -> str:
-    """An id is made for file names. This has its kernel as C++ spells it."""
-    head, found, tail = result.id.rpartition(safe_name(result.kernel, 400))
-    return head + cxx_name(result.kernel).name + tail if found else result.id
-
-
-def row(result: Result, *, with_profile: bool) -> tuple[str, ...]:
-    name = shown_id(result)
-    if with_profile:
-        name = f"{name} on {result.profile}"
-    differing = sum(output.differing for output in result.outputs)
-    differ = f"{differing:,}" if differing else ""
-    if any(output.written is not None for output in result.outputs):
-        differ = f"{differ} + unwritten" if differ else "unwritten"
-    # With no distance to show, 0 ULP and an infinite PSNR would read as a perfect score.
-    max_ulp = max((output.max_ulp for output in result.outputs), default=0)
-    if not max_ulp:
-        return verdict_words(result), name, differ, "", ""
-    ulp = "non-finite" if math.isinf(max_ulp) else f"{max_ulp:,}"
-    return verdict_words(result), name, differ, ulp, f"{result.psnr:.1f}"
-
-
 def note_counts(results: Sequence[Result]) -> list[str]:
     # One of several lines is what a kernel or a wrapper printed, which belongs to its launch.
     notes = Counter(note for result in results for note in result.notes if "\n" not in note)
@@ -201,41 +156,6 @@ def gate_warnings(results: Sequence[Result]) -> list[str]:
     return lines
 
 
-class TextTable(NamedTuple):
-    columns: Sequence[str]
-    alignments: str  # a `<` or a `>` for each column
-    rows: Sequence[Sequence[str]]
-
-
-def tables(results: Sequence[Result]) -> list[TextTable]:
-    """Those that have a row, worst first."""
-    is_compile_only = any(result.target for result in results)
-    found = _module_tables(results) if is_compile_only else _launch_tables(results)
-    return [table for table in found if table.rows]
-
-
-def _launch_tables(results: Sequence[Result]) -> list[TextTable]:
-    has_profiles = len({result.profile for result in results}) > 1
-    rows = [row(result, with_profile=has_profiles) for result in notable(results)]
-    times = extras.time_rows(results, with_profile=has_profiles)
-    return [TextTable(COLUMNS, _ALIGNMENTS, rows), TextTable(extras.TIME_COLUMNS, "<>>", times)]
-
-
-def _module_tables(results: Sequence[Result]) -> list[TextTable]:
-    # What neither side compiles is no news, and a changed kernel has a row of its own.
-    modules = [
-        (verdict_words(result), result.id, code.shown_target(result))
-        for result in notable(results)
-        if result.has_failed or result.direction == Direction.CLOSER
-    ]
-    kernels = [code.kernel_row(*pair) for pair in code.changes(results)]
-    return [
-        TextTable(("verdict", "module", "on"), "<<<", modules),
-        TextTable(code.KERNEL_COLUMNS, "<<>>>>>>>", kernels),
-        TextTable(code.TOTAL_COLUMNS, "<>>>>>", code.total_rows(results) if kernels else []),
-    ]
-
-
 def summary(results: Sequence[Result]) -> list[str]:
     lines = []
     for table in tables(results):
@@ -244,7 +164,7 @@ def summary(results: Sequence[Result]) -> list[str]:
             more = len(table.rows) - _TABLE_ROWS
             lines.append(f"and {more} more; --d4r-html=FILE shows them all")
     lines += note_counts(results)
-    lines.append(code.changed_line(results))
+    lines.append(changed_line(results))
     lines.append(counts(results))
     return [printable(line) for line in lines if line]
 

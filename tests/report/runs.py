@@ -1,13 +1,12 @@
 """Reports of made-up outputs. The product compares them, and no device runs."""
 
 import json
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from pytest_d4r.judge.differences import MovementResult
-from pytest_d4r.judge.movement import movements
+from pytest_d4r.judge.movement import movement_results, movements
 from pytest_d4r.judge.outputs import compare, output_results
 from pytest_d4r.judge.parts import SECOND_FILL, Produced
 from pytest_d4r.judge.result import Result
@@ -25,7 +24,7 @@ from pytest_d4r.model import (
 )
 from pytest_d4r.report.documents import Report, to_json
 from pytest_d4r.report.gallery import Gallery
-from pytest_d4r.report.html import to_html
+from pytest_d4r.report.page import to_html
 from pytest_d4r.report.pictures import pictures
 from pytest_d4r.run.replay import Replay
 
@@ -85,13 +84,12 @@ def examined(name, launch, produced):
     }
     found = result(name, **FAILED, outputs=output_results(replays["candidate"].comparison))
     if "baseline" in produced:
-        names = [field.name for field in fields(MovementResult)]
         moved = movements(launch, produced["baseline"], produced["candidate"])
         found = replace(
             found,
             direction="mixed",
             baseline_outputs=output_results(replays["baseline"].comparison),
-            movements=tuple(MovementResult(*(getattr(m, n) for n in names)) for m in moved),
+            movements=movement_results(moved),
         )
     return found, pictures(replays)
 

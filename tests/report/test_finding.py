@@ -12,17 +12,19 @@ from tests.report.runs import FAILED, PASSED, result
 HOSTILE = '</script><img src=x onerror="alert(1)"><!--&amp;$run'
 
 
-def differing(name, count, psnr, **facts):
-    output = OutputResult("alloc-0", "allocation 0", "f32", (), (), count, max_ulp=2, psnr=psnr)
+def differing(name, count, error, **facts):
+    output = OutputResult(
+        "alloc-0", "allocation 0", "f32", (), (), count, wrong_share=0.5, relative_error=error
+    )
     return result(name, **(FAILED | facts), outputs=(output,))
 
 
 def mixed_run():
     return (
         result("a-fine", **PASSED, kernel="blend_kernel"),
-        differing("b-mild", 1000, 90.0),
-        differing("c-known", 9, 5.0, outcome="xfailed", tag="known"),
-        differing("d-worst", 20, 10.0),
+        differing("b-mild", 1000, 1e-7),
+        differing("c-known", 9, 0.9, outcome="xfailed", tag="known"),
+        differing("d-worst", 20, 0.5),
         result("e-empty", outcome="skipped", state="empty"),
     )
 
@@ -57,7 +59,7 @@ def test_it_opens_on_the_worst_and_sorts_and_filters(reader):
     assert reader.launches == ["d-worst", "b-mild", "c-known", "e-empty", "a-fine"]
     page.click("nav th :text('differ')")
     assert reader.launches[:3] == ["b-mild", "d-worst", "c-known"]
-    page.click("nav th :text('PSNR')")
+    page.click("nav th :text('off by')")
     assert reader.launches[:3] == ["c-known", "d-worst", "b-mild"]
     for group, names in {
         "failures": ["c-known", "d-worst", "b-mild"],
@@ -71,6 +73,19 @@ def test_it_opens_on_the_worst_and_sorts_and_filters(reader):
     page.select_option("[name=show]", "")
     page.fill("[name=find]", " Blend_kernel ")
     assert reader.launches == ["a-fine"]
+
+
+def test_launches_that_share_a_reason_fold_until_they_are_asked_for(reader):
+    crashes = [result(f"crash-{n}", outcome="failed", state="error") for n in range(3)]
+    runs.write(*crashes, differing("wrong", 20, 0.5))
+    reader.open("report.html")
+    assert reader.launches == ["crash-0 and 2 more", "wrong"]
+    assert list(reader.rows("Launches")[1].values())[2:5] == ["20", "50%", "50%"]
+    reader.page.fill("[name=find]", "crash-2")
+    assert reader.launches == ["crash-2"]
+    reader.page.fill("[name=find]", "")
+    reader.page.select_option("[name=rows]", "all")
+    assert reader.launches == ["crash-0", "crash-1", "crash-2", "wrong"]
 
 
 def test_keys_walk_the_list_and_leave_it_and_back_returns(reader):

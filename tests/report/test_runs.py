@@ -10,7 +10,7 @@ from pytest_d4r.errors import DeviceError
 from pytest_d4r.judge.parts import SurfacePart
 from pytest_d4r.model import ELEMENTS, FORMATS, Blob, ImageShape, Module, Outputs, Region
 from pytest_d4r.model.builder import LaunchBuilder
-from pytest_d4r.report.pictures.writers import writers
+from pytest_d4r.report.pictures.operands import writers
 from pytest_d4r.sources.capture.own_layout import LaunchWriter
 from tests import samples
 from tests.helpers import run_pytest

@@ -1,4 +1,126 @@
-// One launch, or one module of a compile-only run.
+// The page of a launch or of a module.
+
+// --- The outputs of a launch that differ. One of them is open at a time.
+
+class OutputsView {
+  constructor(launch, pictures) {
+    this.pictures = pictures;
+    // A flaky launch has no figures, as its runs disagree, and still has pictures.
+    const unlisted = Object.entries(pictures)
+      .filter(([key]) => !launch.outputs.some((output) => output.key === key))
+      .map(([key, { title }]) => ({ key, title, lines: [] }));
+    this.outputs = [...launch.outputs, ...unlisted];
+    this.open = null;
+    this.viewer = null; // a promise of the open output's view, or of null
+
+    this.tabs = this.outputs.map(({ key, title }) =>
+      linkTo({ launch: launch.address, output: key }, title),
+    );
+    this.body = make("div", { class: "output" });
+    const tabs = this.tabs.length > 1 && make("div", { class: "tabs" }, this.tabs);
+    this.element = this.outputs.length ? make("section", {}, tabs, this.body) : null;
+  }
+
+  async followAddress() {
+    const named = this.outputs.find(({ key }) => key === addressField("output"));
+    const output = named ?? this.outputs[0];
+    if (!output) return;
+    if (output !== this.open) {
+      this.open = output;
+      this.tabs.forEach((tab, n) => (tab.ariaCurrent = this.outputs[n] === output ? "true" : null));
+      this.body.replaceChildren(make("h3", {}, output.title), textBlock(output.lines));
+      this.viewer = viewerOf(output.key, this.pictures[output.key]);
+    }
+    const viewer = await this.viewer;
+    // Another output or launch may have been opened while this one was unpacked.
+    if (!viewer || output !== this.open || !this.body.isConnected) return;
+    if (!viewer.element.isConnected) this.body.append(viewer.element);
+    viewer.followAddress();
+  }
+}
+
+async function viewerOf(key, picture) {
+  if (!picture) return null;
+  const samples = await Samples.read(picture);
+  const viewer = picture.memory
+    ? new MemoryView(key, samples, picture.memory)
+    : new SurfaceView(key, samples, await Grid.read(picture.surface, samples));
+  viewer.element.classList.toggle("has-operands", Boolean(samples.operands));
+  viewer.element.classList.toggle("has-two-sides", samples.hasTwoSides);
+  return viewer;
+}
+
+// --- A compile-only run: the kernels whose machine code changed, the totals, and the assembly.
+
+const DIFF_CLASSES = { "+": "added", "-": "removed", "@": "quiet" };
+
+function totalsSection(code, rows) {
+  const columns = code.hasBaseline ? code.totalColumns : ["in all", "candidate"];
+  return make(
+    "section",
+    { class: "totals" },
+    make("h3", {}, "Totals"),
+    plainTable("Totals", columns, rows),
+  );
+}
+
+function kernelTable(code, kernels, onChoose) {
+  const columns = readyColumns(code.kernelColumns, 2);
+  columns[0].cell = (kernel) => make("span", { class: "name" }, kernel.cells[0]);
+  const table = new ChoiceTable({ label: "Changed kernels", columns, onChoose });
+  table.show(kernels);
+  return table;
+}
+
+function diffBlock(diff) {
+  const lines = diff.split("\n").map((line, number) => {
+    const isHeading = number < 2;
+    const className = isHeading ? "quiet" : (DIFF_CLASSES[line[0]] ?? "");
+    return make("span", { class: className }, `${line}\n`);
+  });
+  return make("pre", { class: "diff" }, lines);
+}
+
+/** The table of `kernels`, and under it the diff of the one that the address names. */
+class KernelsView {
+  /** Each kernel has an `address` that no other one of `kernels` has. */
+  constructor(code, kernels) {
+    this.kernels = kernels;
+    this.table = kernelTable(code, kernels, (kernel) => go(addressWith({ code: kernel.address })));
+    this.diff = make("div");
+    this.element = make(
+      "section",
+      { class: "kernels" },
+      make("h3", {}, "Kernels whose machine code changed"),
+      this.table.element,
+      this.diff,
+    );
+  }
+
+  followAddress() {
+    const named = this.kernels.find((kernel) => kernel.address === addressField("code"));
+    const kernel = named ?? this.kernels[0];
+    this.table.select(kernel);
+    this.diff.replaceChildren(
+      make("h4", {}, "Assembly of ", wrappable(kernel.cells[0]), ` on ${kernel.cells[1]}`),
+      diffBlock(kernel.diff),
+    );
+  }
+}
+
+function kernelsOfModule(module) {
+  return module.kernels.map((kernel) => ({ ...kernel, address: kernel.cells[0] }));
+}
+
+function kernelsOfRun(run) {
+  return run.code.mostHurt.map(([number, name]) => {
+    const module = run.launches[number];
+    const kernel = module.kernels.find((each) => each.cells[0] === name);
+    return { ...kernel, address: `${module.address} ${name}` };
+  });
+}
+
+// --- One launch, or one module of a compile-only run.
 
 const NO_ROOM = "The page had no room for this launch's pictures. Run it alone to see them.";
 

@@ -9,10 +9,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from pytest_d4r.judge.parts import SurfacePart
-from pytest_d4r.report.pictures.memory import memory_picture
-from pytest_d4r.report.pictures.subject import Replayed, subjects
-from pytest_d4r.report.pictures.surface import surface_picture
-from pytest_d4r.report.pictures.writers import Runner
+from pytest_d4r.report.pictures.drawing import memory_picture, surface_picture
+from pytest_d4r.report.pictures.operands import Runner
+from pytest_d4r.report.pictures.survey import Replayed, subjects
 
 
 def pictures(replays: Mapping[str, Replayed], run: Runner | None = None) -> dict[str, Any]:

@@ -1,15 +1,52 @@
-"""All that the HTML report is told of a run, but for the pictures."""
+"""The HTML report: one file that works offline. Text reaches the page only as JSON.
 
-import math
+`page_data` is all that the page is told of a run, with every cell already in words. The pictures
+come from the `Gallery`. The scripts in `assets/` only filter, sort and draw.
+"""
+
+import json
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
+from pathlib import Path
+from string import Template
 from typing import Any
 
-from pytest_d4r.judge.ranking import worst_first
+from pytest_d4r.judge.ranking import measure_of, worst_first
 from pytest_d4r.judge.result import CodeResult, Result
-from pytest_d4r.report import code, extras, text
-from pytest_d4r.report.documents import Report
+from pytest_d4r.report import tables, text
+from pytest_d4r.report.documents import Report, spell_infinities
+from pytest_d4r.report.gallery import Gallery
 from pytest_d4r.support.cxx import demangle
+
+# They share one scope. The last one starts the page.
+_SCRIPTS = ("dom", "samples", "elements", "panes", "surface", "memory", "launch", "page")
+
+
+def to_html(report: Report, gallery: Gallery) -> str:
+    run = spell_infinities(page_data(report, gallery.dropped))
+    # Each launch's pictures are parsed only when it is opened.
+    pictures = [
+        _data_block(f"pictures-{number}", gallery.encoded[result.test])
+        for number, result in enumerate(report.results)
+        if result.test in gallery.encoded
+    ]
+    return Template(_asset("page.html")).substitute(
+        style=_asset("page.css"),
+        script="\n".join(_asset(f"{name}.js") for name in _SCRIPTS),
+        run=_data_block("run", json.dumps(run, separators=(",", ":"))),
+        pictures="\n".join(pictures),
+    )
+
+
+def _asset(name: str) -> str:
+    return (Path(__file__).with_name("assets") / name).read_text("utf-8")
+
+
+def _data_block(name: str, encoded: str) -> str:
+    """With no `<` in it, nothing in the JSON can end the block."""
+    escaped = encoded.replace("<", "\\u003c")
+    return f'<script type="application/json" id="{name}">{escaped}</script>'
+
 
 _MODULE_COLUMNS = ("verdict", "module", "on", "kernels", "changed")
 
@@ -20,19 +57,24 @@ def page_data(report: Report, without_room: Collection[str]) -> dict[str, Any]:
     addresses = _addresses(results)
     order = sorted(range(len(results)), key=lambda number: _severity(results[number]))
     ranks = {number: rank for rank, number in enumerate(order)}
-    has_profiles = len({result.profile for result in results}) > 1
+    layout = tables.LaunchColumns.of(results)
+    groups = tables.folds(results)
+    more = {worst.test: len(rest) for worst, *rest in groups}
+    folded = {each.test for _, *rest in groups for each in rest}
     launches = []
     for number, result in enumerate(results):
         if report.is_compile_only:
             cells, figures = _module_row(result)
         else:
-            cells, figures = _launch_row(result, has_profiles)
+            cells, figures = _launch_row(result, layout)
         verdict = _verdict(result)
         launches.append(
             {
                 "address": addresses[number],
                 "cells": [verdict, *cells],
                 "order": [ranks[number], *figures],  # what each column sorts by
+                "more": more.get(result.test, 0),  # how many launches fold into its row
+                "isFolded": result.test in folded,
                 "hasNoRoom": result.test in without_room,
                 **_details(result),
             }
@@ -47,8 +89,8 @@ def page_data(report: Report, without_room: Collection[str]) -> dict[str, Any]:
         "remarks": report.remarks,
         "devices": report.devices,
         "notes": text.note_counts(results),
-        "tables": _tables(results, has_profiles),
-        "columns": _MODULE_COLUMNS if report.is_compile_only else text.COLUMNS,
+        "tables": _tables(results, layout.has_profiles),
+        "columns": _MODULE_COLUMNS if report.is_compile_only else layout.columns,
         "launches": launches,
         "code": _code(results) if report.is_compile_only else None,
     }
@@ -59,7 +101,7 @@ def _severity(result: Result) -> tuple[Any, ...]:
 
 
 def _verdict(result: Result) -> str:
-    return text.verdict_words(result) or result.outcome
+    return tables.verdict_words(result) or result.outcome
 
 
 def _addresses(results: Sequence[Result]) -> list[str]:
@@ -91,29 +133,29 @@ def _failures(results: Sequence[Result], order: Sequence[int]) -> list[dict[str,
 def _tables(results: Sequence[Result], has_profiles: bool) -> list[dict[str, Any]]:
     limits = {
         "title": "Envelopes that were updated",
-        "columns": extras.LIMIT_COLUMNS,
+        "columns": tables.LIMIT_COLUMNS,
         "textColumns": 3,
-        "rows": extras.limit_rows(results),
+        "rows": tables.limit_rows(results),
     }
     times = {
         "title": "Kernel times",
-        "columns": extras.TIME_COLUMNS,
+        "columns": tables.TIME_COLUMNS,
         "textColumns": 1,
-        "rows": extras.time_rows(results, with_profile=has_profiles),
+        "rows": tables.time_rows(results, with_profile=has_profiles),
     }
     return [table for table in (limits, times) if table["rows"]]
 
 
-def _launch_row(result: Result, has_profiles: bool) -> tuple[Sequence[str], Sequence[Any]]:
+def _launch_row(
+    result: Result, layout: tables.LaunchColumns
+) -> tuple[Sequence[str], Sequence[Any]]:
     """The cells after the verdict, and what each of them sorts by."""
-    cells = text.row(result, with_profile=has_profiles)[1:]
-    differing = sum(output.differing for output in result.outputs)
-    max_ulp = max((output.max_ulp for output in result.outputs), default=0)
-    return cells, (cells[0], differing, max_ulp, result.psnr if max_ulp else math.inf)
+    name = layout.name(result)
+    return (name, *layout.cells(result)), (name, *layout.figures(result))
 
 
 def _module_row(result: Result) -> tuple[Sequence[str], Sequence[Any]]:
-    target = code.shown_target(result)
+    target = tables.shown_target(result)
     kernels = result.totals.get("kernels", 0)
     changed = len(result.code)
     counts = [f"{count:,}" if count else "" for count in (kernels, changed)]
@@ -130,7 +172,7 @@ def _details(result: Result) -> dict[str, Any]:
         "facts": _facts(result),
         "outputs": _outputs(result),
         "totals": _totals(result),
-        "kernels": [_kernel(result, each) for _, each in code.changes([result])],
+        "kernels": [_kernel(result, each) for _, each in tables.changes([result])],
         "rerun": result.rerun,
     }
 
@@ -163,10 +205,10 @@ def _outputs(result: Result) -> list[dict[str, Any]]:
     new = {output.key: output for output in result.outputs}
     old = {output.key: output for output in result.baseline_outputs}
     outputs = []
-    for moved in sorted(result.movements, key=lambda each: -(each.rose + each.unranked)):
+    for moved in sorted(result.movements, key=lambda each: measure_of([each]).key):
         lines = text.movement_lines(moved, old.get(moved.key), new.pop(moved.key, None))
         outputs.append({"key": moved.key, "title": moved.title, "lines": lines})
-    for output in sorted(new.values(), key=lambda each: each.psnr):
+    for output in sorted(new.values(), key=lambda each: measure_of([each]).key):
         lines = text.output_summary(output)
         if output.key in old:
             lines.insert(0, "the same bits as on the baseline")
@@ -176,14 +218,14 @@ def _outputs(result: Result) -> list[dict[str, Any]]:
 
 def _totals(result: Result) -> Sequence[Sequence[str]]:
     if result.baseline_totals.get("kernels"):
-        return code.total_rows([result])
+        return tables.total_rows([result])
     return []
 
 
 def _kernel(result: Result, changed: CodeResult) -> dict[str, Any]:
-    cells = code.kernel_row(result, changed)
+    cells = tables.kernel_row(result, changed)
     # A figure's column sorts by how much it grew.
-    growth = [changed.new[name] - changed.old[name] for name in code.LABELS]
+    growth = [changed.new[name] - changed.old[name] for name in tables.LABELS]
     slowdown = result.compile_seconds - (result.baseline_compile_seconds or 0)
     return {
         "cells": cells,
@@ -196,19 +238,20 @@ def _code(results: Sequence[Result]) -> dict[str, Any]:
     numbers = {result.test: number for number, result in enumerate(results)}
     has_baseline = any(result.baseline_totals.get("kernels") for result in results)
     return {
-        "changed": code.changed_line(results),
-        "kernelColumns": code.KERNEL_COLUMNS,
-        "totalColumns": code.TOTAL_COLUMNS,
-        "totals": code.total_rows(results) if has_baseline else _plain_totals(results),
+        "changed": tables.changed_line(results),
+        "kernelColumns": tables.KERNEL_COLUMNS,
+        "totalColumns": tables.TOTAL_COLUMNS,
+        "totals": tables.total_rows(results) if has_baseline else _plain_totals(results),
         "hasBaseline": has_baseline,
         "mostHurt": [
-            (numbers[result.test], demangle(each.kernel)) for result, each in code.changes(results)
+            (numbers[result.test], demangle(each.kernel))
+            for result, each in tables.changes(results)
         ],
     }
 
 
 def _plain_totals(results: Sequence[Result]) -> list[tuple[str, str]]:
-    labels = {"kernels": "kernels", **code.LABELS}
+    labels = {"kernels": "kernels", **tables.LABELS}
     return [
         (label, f"{sum(result.totals.get(name, 0) for result in results):,}")
         for name, label in labels.items()
