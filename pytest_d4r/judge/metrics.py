@@ -61,8 +61,10 @@ def grades(element: Element, expected: Array, actual: Array, tolerance: Toleranc
 
 def relative_errors(errors: Array, magnitudes: Array) -> Array:
     """Each as a share of its element's expected magnitude, and at most 1. No error gives 0."""
-    with np.errstate(all="ignore"):
-        shares: Array = np.minimum(errors / np.maximum(magnitudes, math.ulp(0)), 1)
+    shares: Array = np.maximum(magnitudes, math.ulp(0))
+    with np.errstate(over="ignore"):  # in place, as fresh memory costs more than the arithmetic
+        np.divide(errors, shares, out=shares)
+    np.minimum(shares, 1, out=shares)
     return shares
 
 
@@ -263,8 +265,8 @@ def _errors(
 ) -> Errors:
     """`weights` says how often each pair occurs, where that is not once."""
 
-    def count(holds: Array) -> int:
-        return int(np.count_nonzero(holds) if weights is None else weights[holds].sum())
+    def count(holds: Array, among: Array | slice = slice(None)) -> int:
+        return int(np.count_nonzero(holds) if weights is None else weights[among][holds].sum())
 
     want = element.values(expected)
     got = element.values(actual)
@@ -301,11 +303,14 @@ def _errors(
         scaled = error if unit == 1 else error / unit
         squares = scaled * scaled if weights is None else scaled * scaled * weights
         squared = float(squares.sum())
-    relative = relative_errors(error, magnitudes)
-    far = count(relative > FAR)
+    # Few pairs differ in most outputs, and only those need their own size.
+    wrong = np.flatnonzero(differs) if 2 * count(differs) < differs.size else slice(None)
+    relative = relative_errors(error[wrong], magnitudes[wrong])
+    far = count(relative > FAR, wrong)
     if tolerance:
-        relative *= beyond
-    relative_sum = float(relative.sum() if weights is None else relative @ weights)
+        relative *= beyond[wrong]
+    if weights is not None:
+        relative *= weights[wrong]
     return Errors(
         measured=int(expected.size if weights is None else weights.sum()),
         differing=count(differs),
@@ -315,9 +320,9 @@ def _errors(
         unit=unit,
         peak=1.0 if element.scale != 1 else float(magnitudes.max()),
         beyond_tolerance=count(beyond),
-        relative=relative_sum + counts["nonfinite"] - counts["payloads"],
+        relative=float(relative.sum()) + counts["nonfinite"] - counts["payloads"],
         far=far,
-        bands=_bands(error, magnitudes),
+        bands=_bands(error[wrong], magnitudes[wrong]),
         ulp_histogram=histogram,
         worst=_worst(expected, actual, badness, differs, beyond),
         **counts,
@@ -327,9 +332,10 @@ def _errors(
 def _bands(errors: Array, magnitudes: Array) -> dict[int, float]:
     """Only those that have an error."""
     # `frexp` gives an exponent that is 1 too high, and that of 0.5 for a zero.
-    slots = np.frexp(magnitudes)[1] - (1 + ZERO_BAND)
+    slots = np.frexp(magnitudes)[1]
+    slots -= 1 + ZERO_BAND
     slots *= magnitudes > 0
-    largest = np.zeros(slots.max() + 1)
+    largest = np.zeros(slots.max(initial=0) + 1)
     np.maximum.at(largest, slots, errors)
     return {int(slot) + ZERO_BAND: float(largest[slot]) for slot in np.flatnonzero(largest)}
 
