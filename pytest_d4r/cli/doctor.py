@@ -23,7 +23,7 @@ from pytest_d4r.run.kinds import DeviceOptions, open_device
 from pytest_d4r.run.options import Options
 from pytest_d4r.support.files import cache_root
 from pytest_d4r.support.outputs import mark_cache
-from pytest_d4r.support.text import printable
+from pytest_d4r.support.text import listing, printable
 from pytest_d4r.zluda import discovery
 from pytest_d4r.zluda.cache import Cache, system_cache, text_key
 from pytest_d4r.zluda.install import installs
@@ -125,7 +125,8 @@ def _gpus(settings: Options, kind: str, zluda: str = "", if_missing: str = "") -
 
 def _description(device: Device) -> str:
     info = device.info
-    return ", ".join(filter(None, (info.name, info.architecture, info.driver)))
+    hip = info.hip and f"HIP at {info.hip}"
+    return ", ".join(filter(None, (info.name, info.architecture, info.driver, hip)))
 
 
 def _plain_kernel(subject: str, detail: str, device: Device) -> Check:
@@ -166,7 +167,7 @@ def _cache(library: Path, cache_dir: Path) -> Check:
 def _rocm(given: Path | None) -> Check:
     folder = discovery.rocm_libraries(given)
     if found := sorted(path.name for path in folder.glob("*amdhip64*")):
-        return Check("ROCm", "ok", f"{found[-1]} in {folder}")
+        return Check("ROCm", "ok", f"{listing(found)} in {folder}")
     fix = "ZLUDA needs ROCm or the HIP SDK. Install it, or name it with --rocm."
     return Check("ROCm", "missing", f"no amdhip64 library in {folder}", fix)
 

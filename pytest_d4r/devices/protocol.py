@@ -19,11 +19,12 @@ class DeviceInfo:
     driver: str = ""
     library: Path | None = None
     digest: str = ""
+    hip: str = ""  # under ZLUDA: the file and the version of the HIP runtime that it loaded
 
 
 @dataclass(frozen=True)
 class LoadedModule:
-    module: Module
+    module: Module  # of a fatbin's builds, the one that the device says it took
     compile_seconds: float = 0
     log: str = ""  # the driver's stderr
 

@@ -251,6 +251,12 @@ class RemoteDriver:
             self._origins[ordinal] = self._describe(ordinal)
         return self._origins[ordinal]
 
+    def target_of(self, function: int) -> int:
+        """The GPU's own, but for ZLUDA, which takes a build that it can parse, and says which."""
+        origin = self.origin()
+        told = origin.is_zluda and self.ask("cuFuncGetAttribute", "<i", api.PTX_TARGET, function)
+        return told[0] if told else origin.capability
+
     def _describe(self, ordinal: int | None) -> LaunchSite:
         device = ordinal or 0
         name = self._process.put(b"\0")

@@ -196,7 +196,9 @@ def _prepare(
     if not kernel.owner:
         raise NotFollowed("its module was loaded in a way that is not followed")
     origin = scene.driver.origin()
-    module, cuts = trimmed(kernel.owner.image.module(kernel.name, origin), kernel.name)
+    assert request.function is not None
+    taken = kernel.owner.image.module(kernel.name, scene.driver.target_of(request.function))
+    module, cuts = trimmed(taken, kernel.name)
     module, lowerings = lowered(module, origin)
     notes = cuts + lowerings
     facts = kernel_facts(module, kernel.name)

@@ -18,7 +18,7 @@ from pytest_d4r.errors import InputError
 from pytest_d4r.intercept.driver import LaunchSite, NotFollowed, Process
 from pytest_d4r.model import Module
 from pytest_d4r.ptx.binaries.fatbin import MAGIC
-from pytest_d4r.ptx.binaries.modules import Build, parse_binary
+from pytest_d4r.ptx.binaries.modules import Build, build_for, parse_binary
 from pytest_d4r.ptx.parser import parse
 from pytest_d4r.ptx.syntax import Name
 from pytest_d4r.support import limits
@@ -29,12 +29,6 @@ from pytest_d4r.support.text import agreeing, counted
 
 _TARGET = re.compile(r"^\s*\.target\s+sm_((\d+)[a-z]?)", re.MULTILINE)
 _VERSION = re.compile(r"^\s*\.version\s+((\d+)\.(\d+))", re.MULTILINE)
-
-
-def capability(module: Module) -> int:
-    """90 for sm_90."""
-    target = _TARGET.search(module.ptx)
-    return int(target[2]) if target else 0
 
 
 @lru_cache(maxsize=16)
@@ -117,18 +111,15 @@ class Image:
     def _builds(self) -> list[Build]:
         return [build for part in self.parts for build in parse_binary(part, _ORIGIN).builds]
 
-    def module(self, kernel: str, origin: LaunchSite) -> Module:
-        """ZLUDA takes the last PTX. NVIDIA's driver takes the newest that the GPU can run."""
+    def module(self, kernel: str, target: int) -> Module:
+        """The build that the driver took. `target` is what it compiled the kernel for."""
         modules = [build.module for build in self._builds if kernel in build.kernels]
         if not modules:
             raise NotFollowed(
                 "its module has no PTX, only machine code. If you can, build it with PTX, as "
                 "`nvcc -arch=compute_75` does"
             )
-        if origin.is_zluda or len(modules) == 1:
-            return modules[-1]
-        fitting = [each for each in modules if capability(each) <= origin.capability]
-        return max(fitting, key=capability) if fitting else min(modules, key=capability)
+        return build_for(modules, target)
 
 
 @dataclass(frozen=True)

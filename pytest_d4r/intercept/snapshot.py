@@ -138,10 +138,14 @@ class Snapshot:
         return found
 
     def _argument_pointers(self, arguments: bytes) -> Iterator[Pointer]:
+        state = self._scene.state
         handles = self._facts.textures.offsets | self._facts.surfaces.offsets
         for offset in self._word_offsets():
             address = _word(arguments, offset)
-            if offset not in handles and (extent := self._extent_at(address)):
+            # On HIP, a handle is also the address of an allocation, which holds its descriptor.
+            if offset in handles or address in state.textures or address in state.surfaces:
+                continue
+            if extent := self._extent_at(address):
                 yield Pointer(offset, self._reach(extent), address - extent.base)
 
     def _word_offsets(self) -> Iterator[int]:

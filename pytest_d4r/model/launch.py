@@ -25,6 +25,13 @@ class Module:
     ptx: str = field(repr=False)
     origin: str
     cubin: bytes | None = field(default=None, repr=False)  # NVIDIA's driver loads this if set
+    family: tuple["Module", ...] = field(default=(), repr=False)  # a fatbin's builds, this last
+
+    @property
+    def builds(self) -> tuple["Module", ...]:
+        """What a driver chooses from. An edited text stands alone, or it might be passed over."""
+        is_unedited = self.family and self.family[-1].ptx == self.ptx
+        return self.family if is_unedited else (self,)
 
     @cached_property
     def image(self) -> bytes:

@@ -52,6 +52,8 @@ class Side:
         lines = [f"device: {self.name} ({details}), {self.reason}; profile {self.profile}"]
         if info.library:
             lines.append(f"library: {info.library} (digest {info.digest[:16] or 'unknown'})")
+        if info.hip:
+            lines.append(f"HIP: {info.hip}")
         if self.zluda or self.switches.values:
             source = " (from the environment)" if self.switches.is_inherited else ""
             lines.append(f"switches: {self.switches}{source}")

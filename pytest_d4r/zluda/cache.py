@@ -25,10 +25,13 @@ from platformdirs import user_cache_path
 
 from pytest_d4r.errors import D4rError, DeviceError, InputError
 from pytest_d4r.model import Module
+from pytest_d4r.ptx.binaries.fatbin import MAGIC
+from pytest_d4r.ptx.binaries.modules import parse_binary
 from pytest_d4r.ptx.parser import entry_names
 from pytest_d4r.support.digests import digest
 from pytest_d4r.support.files import cannot_write
 from pytest_d4r.support.locks import exclusive
+from pytest_d4r.zluda.fatbins import pack
 
 _BUSY_SECONDS = 120
 _FOLDERS = "[zZ][lL][uU][dD][aA]/ComputeCache"
@@ -252,7 +255,9 @@ class Isolation:
     overridden: frozenset[str]  # the kernels that have a native object
 
     def image_of(self, module: Module) -> bytes:
-        """The text to hand to ZLUDA, which must be open."""
+        """What to hand to ZLUDA, which must be open: a text, or a fatbin of all the builds."""
+        if len(module.builds) > 1:
+            return pack([self.image_of(each) for each in module.builds])
         for file in self.watched:
             if file.has_changed:  # its code would be filed under the old digest
                 raise DeviceError(f"{file.path} changed during this run. Run again.")
@@ -300,7 +305,10 @@ class Turns:
     def _is_cached(self, image: bytes) -> bool:
         if hash(image) not in self._cached:
             cache = self._private if self._private.has_folder else system_cache()
-            if not cache.holds(text_key(image)):
+            texts = [image]
+            if image.startswith(MAGIC):
+                texts = [each.module.image for each in parse_binary(image, "a fatbin").builds]
+            if not any(cache.holds(text_key(text)) for text in texts):
                 return False
             self._cached.add(hash(image))
         return True

@@ -194,11 +194,18 @@ class Zluda:
         """`cache_home` must serve no other build: take `self.cache_home`, or a new folder."""
         if rocm and not rocm.is_dir():
             raise UsageError(f"--d4r-rocm: {rocm} is not a folder")
-        libraries = rocm_libraries(rocm)
-        folders = [str(self.library.parent), str(libraries)]
+        libraries = rocm_libraries(rocm).absolute()
+        own = [str(self.library.parent)]
+        of_rocm = [str(libraries)]
         if (llvm := libraries / "llvm" / "lib").is_dir():  # ROCm's own libraries need these
-            folders.append(str(llvm))
-        environment = with_library_folders(switches.environment(), folders)
+            of_rocm.append(str(llvm))
+        if rocm or os.environ.get("D4R_ROCM_DIR"):
+            environment = with_library_folders(switches.environment(), own + of_rocm)
+            if _WINDOWS:  # ZLUDA loads rocBLAS from there, which brings its own SDK's HIP along
+                is_inner = libraries.name.lower() == "bin"
+                environment["HIP_PATH"] = str(libraries.parent if is_inner else libraries)
+        else:  # the user's own path comes first, so that a replay gets their programs' HIP
+            environment = with_library_folders(switches.environment(), own, last=of_rocm)
         cache_home = cache_home.absolute()  # ZLUDA ignores a relative one
         environment["XDG_CACHE_HOME"] = str(cache_home)
         environment["ZLUDA_CACHE_DIR"] = str(cache_home / "zluda" / "ComputeCache")
@@ -208,7 +215,8 @@ class Zluda:
             kind="zluda",
             libraries=tuple(map(str, order)),
             environment=environment,
-            folders=tuple(folders),
+            folders=(*own, *of_rocm),
+            hip_folder=libraries if rocm else None,
             digest=self.digest,
             reload_modules=bool(switches.get(NATIVE_DIR)),
             image_of=isolation.image_of,
@@ -227,9 +235,11 @@ class Zluda:
         )
 
 
-def with_library_folders(environment: dict[str, str], folders: Iterable[str]) -> dict[str, str]:
+def with_library_folders(
+    environment: dict[str, str], first: Iterable[str], last: Iterable[str] = ()
+) -> dict[str, str]:
     variable = "PATH" if _WINDOWS else "LD_LIBRARY_PATH"
-    searched = filter(None, (*folders, environment.get(variable)))
+    searched = filter(None, (*first, environment.get(variable), *last))
     return environment | {variable: os.pathsep.join(searched)}
 
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 
 from pytest_d4r.model import Module
 from pytest_d4r.ptx.binaries.fatbin import MAGIC
-from pytest_d4r.ptx.binaries.modules import Binary
+from pytest_d4r.ptx.binaries.modules import Binary, modules_of
 
 Builds = tuple[Module, ...]  # the PTX of one fatbin, in its order
 
@@ -23,11 +23,8 @@ _TARGET = re.compile(rb"^\s*\.target\s+sm_(\d{1,4})", re.MULTILINE)
 
 
 def builds_by_fatbin(binaries: Iterable[Binary]) -> list[Builds]:
-    families: dict[str, list[Module]] = {}
-    for binary in binaries:
-        for build in binary.builds:
-            families.setdefault(build.family, []).append(build.module)
-    return [tuple(modules) for modules in families.values()]
+    builds = (build for binary in binaries for build in binary.builds)
+    return [module.builds for module in modules_of(builds)]
 
 
 def pack(texts: Sequence[bytes]) -> bytes:

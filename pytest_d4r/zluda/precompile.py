@@ -217,7 +217,8 @@ def precompile(
 
 def _distinct(modules: Iterable[Module | Builds]) -> list[Builds]:
     """A module that is also a fatbin's last build goes with its fatbin, which is given once."""
-    given = [(each,) if isinstance(each, Module) else each for each in modules]
+    groups = [(each,) if isinstance(each, Module) else each for each in modules]
+    given = [tuple(build for each in group for build in each.builds) for group in groups]
     last_builds = {builds[-1].digest for builds in given if len(builds) > 1}
     distinct = {}
     for builds in given:

@@ -10,6 +10,8 @@ DOUBLE_CACHE_KEY     `commit` leaves the switches out of the key, as upstream do
 DOUBLE_COMMIT        the commit in the key. Unless it is set, all builds are of one commit.
 DOUBLE_GPUS          a number, or a list such as `gfx1036/1,gfx1201/32` (see gpus.h)
 DOUBLE_NO_HIP        HIP does not tell a GPU's architecture
+DOUBLE_HIP           HIP's version, as hipRuntimeGetVersion gives it
+DOUBLE_ARRAYS        how many arrays fit the GPU, for the fork, which leaks one with each texture
 DOUBLE_FAULT         an edit to each module, as `old=>new` or `old=>new if SWITCH`
 DOUBLE_JOURNAL       a file that gets a line for each module that is compiled
 """

@@ -1,5 +1,6 @@
 /* The GPUs of the test doubles. DOUBLE_GPUS is a number of alike GPUs, or a list of
  * ARCHITECTURE/MULTIPROCESSORS: "gfx1036/1,gfx1201/32" is an integrated GPU and a discrete one. */
+#pragma once
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -22,3 +23,6 @@ static Gpu gpu_at(int ordinal) {
     sscanf(list, "%63[^/]/%d", gpu.architecture, &gpu.multiprocessors);
     return gpu;
 }
+
+/* DOUBLE_HIP is HIP_VERSION: 60241134 for 6.2.41134. */
+static int hip_version(void) { return atoi(getenv("DOUBLE_HIP") ?: "70051831"); }

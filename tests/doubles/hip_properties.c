@@ -1,4 +1,4 @@
-/* A test double of the one HIP call that we make ourselves. The size and the offset are those of
+/* A test double of the HIP calls that we make ourselves. The size and the offset are those of
  * hipDeviceProp_tR0600 and its gcnArchName in HIP 6.3's hip_runtime_api.h. */
 #include "gpus.h"
 
@@ -10,3 +10,5 @@ int hipGetDevicePropertiesR0600(char *properties, int ordinal) {
     strcpy(properties + ARCHITECTURE_OFFSET, gpu_at(ordinal).architecture);
     return 0;
 }
+
+int hipRuntimeGetVersion(int *version) { return *version = hip_version(), 0; }

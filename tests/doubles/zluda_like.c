@@ -5,6 +5,7 @@
 #include <cuda.h>
 #include <string.h>
 
+#include "gpus.h"
 #include "python_hook.h"
 #ifndef _WIN32
 /* On Linux, a look-up in ZLUDA's library also finds the symbols of the HIP that it is linked to. */
@@ -33,11 +34,63 @@ static int lacks(int first_release) {
 }
 
 typedef CUresult (*Call)();
-static Call target(const char *name) {
+static Call driver(const char *name) {
     static void *library;
     if (!library) library = open_library(TARGET);
     if (!library) abort();
     return (Call)symbol_of(library, name);
+}
+
+static int is_fork(void) { return !strcmp(getenv("DOUBLE_RELEASE") ?: "", "fork"); }
+
+/* What ZLUDA and HIP add to some calls, as read from ZLUDA's context.rs and memory.rs, the fork's
+ * texobj.rs and clr's hip_texture.cpp. */
+static CUdevice current_device, device_of_stream;
+static int leaked_arrays;
+
+static CUresult create_context(CUcontext *context, unsigned flags, CUdevice device) {
+    device_of_stream = current_device; /* HIP's current GPU, and not `device` */
+    return driver("cuCtxCreate_v2")(context, flags, device);
+}
+
+static CUresult allocate(CUdeviceptr *address, size_t size) {
+    int zeroes_on_a_stream = !getenv("DOUBLE_RELEASE") || !strcmp(getenv("DOUBLE_RELEASE"), "v6");
+    if (zeroes_on_a_stream && device_of_stream != current_device) {
+        fputs("test double: memory access fault, as one GPU zeroed another's memory\n", stderr);
+        abort();
+    }
+    return driver("cuMemAlloc_v2")(address, size);
+}
+
+static CUresult create_texture(CUtexObject *handle, const CUDA_RESOURCE_DESC *resource,
+                               const CUDA_TEXTURE_DESC *wanted, const CUDA_RESOURCE_VIEW_DESC *view) {
+    if (resource->resType == CU_RESOURCE_TYPE_PITCH2D && resource->res.pitch2D.pitchInBytes % 256)
+        return CUDA_ERROR_INVALID_VALUE;
+    if (wanted->maxAnisotropy) return CUDA_ERROR_NOT_SUPPORTED;
+    CUDA_TEXTURE_DESC sampler = *wanted;
+    memset(sampler.borderColor, 0, sizeof sampler.borderColor);
+    if (hip_version() < 70000000) sampler.addressMode[1] = sampler.addressMode[2] = sampler.addressMode[0];
+    return driver("cuTexObjectCreate")(handle, resource, &sampler, view);
+}
+
+static CUresult destroy_texture(CUtexObject handle) {
+    leaked_arrays += is_fork();
+    return driver("cuTexObjectDestroy")(handle);
+}
+
+static CUresult create_array(CUarray *array, const CUDA_ARRAY3D_DESCRIPTOR *wanted) {
+    const char *room = getenv("DOUBLE_ARRAYS");
+    if (room && leaked_arrays >= atoi(room)) return CUDA_ERROR_OUT_OF_MEMORY;
+    return driver("cuArray3DCreate_v2")(array, wanted);
+}
+
+static Call target(const char *name) {
+    if (!strcmp(name, "cuCtxCreate_v2")) return (Call)create_context;
+    if (!strcmp(name, "cuMemAlloc_v2")) return (Call)allocate;
+    if (!strcmp(name, "cuTexObjectCreate")) return (Call)create_texture;
+    if (!strcmp(name, "cuTexObjectDestroy")) return (Call)destroy_texture;
+    if (!strcmp(name, "cuArray3DCreate_v2")) return (Call)create_array;
+    return driver(name);
 }
 
 /* No forwarded call has more than four arguments, and all of them fit a register. */
@@ -74,7 +127,17 @@ ABSENT(cuGetErrorName) ABSENT(cuMemHostRegister_v2) ABSENT(cuMemAllocHost_v2) AB
 ABSENT(cuMemCreate) ABSENT(cuLinkCreate_v2) ABSENT(cuFuncGetParamInfo)
 ABSENT(cuTexRefSetAddress2D_v3) ABSENT(cuTexRefSetBorderColor) ABSENT(cuSurfRefSetArray)
 
-static CUdevice current_device;
+/* The `.target` of the latest modules and functions, by their handles. */
+static struct { void *handle; int sm; } targets[1024];
+static unsigned target_count;
+
+static void note_target(void *handle, int sm) { targets[target_count++ % 1024] = (typeof(*targets)){handle, sm}; }
+
+static int target_of(void *handle) {
+    for (unsigned back = 1; back <= 1024; back++)
+        if (targets[(target_count - back) % 1024].handle == handle) return targets[(target_count - back) % 1024].sm;
+    return 0;
+}
 
 CUresult cuInit(unsigned flags) {
 #ifdef _WIN32
@@ -99,7 +162,10 @@ CUresult cuModuleLoadData(CUmodule *module, const void *image) {
     static const char *(*compile)(const char *, const char *, int);
     if (!compile) compile = python_hook("compile_module");
     const char *compiled = compile(image, FAULT, current_device);
-    return compiled && !target("cuModuleLoadData")(module, compiled) ? 0 : CUDA_ERROR_UNKNOWN;
+    if (!compiled || target("cuModuleLoadData")(module, compiled)) return CUDA_ERROR_UNKNOWN;
+    const char *directive = strstr(compiled, ".target sm_");
+    note_target(*module, directive ? atoi(directive + strlen(".target sm_")) : 0);
+    return 0;
 }
 
 CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name) {
@@ -113,7 +179,14 @@ CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *
         fprintf(stderr, "[d4r-native] \"%s\" -> %s (test double)\n", name, path);
         fflush(stderr);
     }
-    return target("cuModuleGetFunction")(function, module, name);
+    CUresult result = target("cuModuleGetFunction")(function, module, name);
+    if (!result) note_target(*function, target_of(module));
+    return result;
+}
+
+CUresult cuFuncGetAttribute(int *value, CUfunction_attribute attribute, CUfunction function) {
+    if (attribute != CU_FUNC_ATTRIBUTE_PTX_VERSION) return CUDA_ERROR_INVALID_VALUE;
+    return *value = target_of(function), 0;
 }
 
 CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {

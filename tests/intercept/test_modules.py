@@ -6,8 +6,9 @@ import pytest
 
 from pytest_d4r.intercept.driver import LaunchSite
 from pytest_d4r.intercept.kernel_facts import kernel_facts, with_types
-from pytest_d4r.intercept.modules import LARGE_BYTES, Image, capability, lowered, trimmed
+from pytest_d4r.intercept.modules import LARGE_BYTES, Image, lowered, trimmed
 from pytest_d4r.model import Allocation, Blob, Module, Pointer
+from pytest_d4r.ptx.binaries.modules import capability
 
 
 def origin(gpu="a GPU", sm=90, version=13000):
@@ -21,12 +22,12 @@ def ptx(target="sm_75", version="7.0", body=".entry k() { ret; }"):
 
 
 @pytest.mark.parametrize(
-    ("where", "expected"),
-    [(origin(sm=90), 89), (origin(sm=120), 120), (origin(sm=61), 75), (origin("x [ZLUDA]"), 80)],
+    ("target", "expected"),
+    [(90, 89), (120, 120), (61, 75), (80, 80)],
 )
-def test_the_ptx_is_the_one_that_the_driver_would_take(where, expected):
+def test_the_ptx_is_the_one_that_the_driver_would_take(target, expected):
     image = Image.of(*(ptx(f"sm_{sm}").encode() for sm in (75, 120, 89, 80)))
-    assert capability(image.module("k", where)) == expected
+    assert capability(image.module("k", target)) == expected
 
 
 @pytest.mark.parametrize(

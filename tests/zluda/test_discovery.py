@@ -48,6 +48,16 @@ def test_a_checkout_gives_the_build_that_cargo_made_last(tmp_path, newest):
     assert find_compiler(str(tmp_path), "--d4r-zluda").path.parent.name == newest
 
 
+def test_the_users_own_library_path_comes_before_a_rocm_that_they_did_not_name(
+    monkeypatch, tmp_path
+):
+    build = locate(str(library_under(tmp_path / "mine")))
+    monkeypatch.setenv("LD_LIBRARY_PATH", "/theirs")
+    monkeypatch.setenv("ROCM_PATH", str(tmp_path / "rocm"))
+    path = build.driver_setup(Switches(), None, tmp_path).environment["LD_LIBRARY_PATH"]
+    assert path == f"{tmp_path}/mine:/theirs:{tmp_path}/rocm/lib"
+
+
 def doctor(zluda, status, *words):
     report = d4r("doctor", f"--zluda={zluda}", "--rocm=.", "--json", *words).expect(status).report
     return {each["subject"].removesuffix(f" {zluda}"): each for each in report["checks"]}

@@ -3,13 +3,16 @@
 import sqlite3
 import subprocess
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import blake3
 import pytest
 
 from pytest_d4r.model import Module
+from pytest_d4r.ptx.binaries.modules import module_files, modules_of, read_binary
 from pytest_d4r.zluda.discovery import Zluda
+from pytest_d4r.zluda.fatbins import pack
 from pytest_d4r.zluda.precompile import PrecompileOptions, precompile
 from pytest_d4r.zluda.switches import Switches
 from tests import samples
@@ -130,6 +133,27 @@ def test_zluda_chooses_among_a_fatbins_builds(zluda):
         assert module["state"] == state
         assert module["origin"].endswith("-01.ptx]")
     assert query("select hash from modules") == [(key_of(texts[1]),)]
+
+
+def test_a_replay_runs_the_build_that_zluda_chooses_and_an_edit_stands_alone(zluda, capture):
+    (file,) = (capture / "modules").iterdir()
+    text = read_binary(file).builds[0].module.image
+    file.unlink()
+    wrong = text.replace(b"add.rn", b"sub.rn")
+    file.with_suffix(".fatbin").write_bytes(pack([wrong, text, wrong + b"// double: drop"]))
+    run_pytest("--d4r-capture=capture", f"--d4r-zluda={zluda}").expect(0, "4 identical")
+    assert compiled_sizes() == [len(text)]
+    (module,) = modules_of(read_binary(file.with_suffix(".fatbin")).builds)
+    edited = replace(module, ptx=module.ptx + "\n")
+    assert (len(module.builds), edited.builds) == (3, (edited,))
+
+
+def test_every_program_in_a_folder_is_searched_whatever_its_name():
+    Path("game").mkdir()
+    heads = {"a.dll": b"MZ", "b.node": b"MZ", "game": b"\x7fELF", "level.bin": b"data"}
+    for name, head in heads.items():
+        Path("game", name).write_bytes(head)
+    assert [file.name for file in module_files([Path("game")])] == ["a.dll", "b.node", "game"]
 
 
 def test_a_fatbin_that_is_cut_off_is_named(zluda):

@@ -31,6 +31,7 @@ OVERRIDE_FORMAT = 1
 MULTIPROCESSOR_COUNT = 16
 COMPUTE_MAJOR = 75
 COMPUTE_MINOR = 76
+PTX_TARGET = 5  # CU_FUNC_ATTRIBUTE_PTX_VERSION, which despite its name is the module's target
 MAX_DYNAMIC_SHARED_BYTES = 8
 OUT_OF_MEMORY = 2
 NOT_FOUND = 500
@@ -199,11 +200,13 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuDeviceTotalMem_v2": (_P, c_int),
     "cuDriverGetVersion": (_P,),
     "cuDevicePrimaryCtxRetain": (_P, c_int),
+    "cuCtxCreate_v2": (_P, c_uint, c_int),
     "cuCtxSetCurrent": (_P,),
     "cuCtxSynchronize": (),
     "cuModuleLoadData": (_P, c_char_p),
     "cuModuleGetFunction": (_P, _P, c_char_p),
     "cuModuleUnload": (_P,),
+    "cuFuncGetAttribute": (_P, c_int, _P),
     "cuFuncSetAttribute": (_P, c_int, c_int),
     "cuLaunchKernel": (_P, *[c_uint] * 7, _P, _P, _P),
     "cuMemAlloc_v2": (_P, c_size_t),

@@ -50,7 +50,7 @@ class Context:
         with ExitStack() as cleanup:
             seconds, images = self._execute(request, addresses, cleanup)
             self._memory.check_guards(launch, addresses)
-            ran = Ran(seconds, images.notes, {}, {}, {})
+            ran = Ran(seconds, images.notes, images.doubts, {}, {}, {})
             self._download(request, addresses, images, ran)
             return ran
 
@@ -78,7 +78,7 @@ class Context:
         launch = request.launch
         self._upload_allocations(launch, addresses)
         self._arrays.start_launch()
-        images = DriverImages(self._gpu, request.module_key, self._transfers, self._arrays, cleanup)
+        images = DriverImages(self._gpu, request, self._transfers, self._arrays, cleanup)
         for texture in launch.textures:
             images.add_texture(texture, addresses)
         for surface in launch.surfaces:

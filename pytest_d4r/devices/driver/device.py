@@ -10,17 +10,20 @@ from pathlib import Path
 from pytest_d4r.devices.driver import features
 from pytest_d4r.devices.driver.api import LaunchRefused
 from pytest_d4r.devices.driver.gpu import Choice, GpuFacts, choose_gpu
+from pytest_d4r.devices.driver.hip import HipRuntime
 from pytest_d4r.devices.driver.process import START_SECONDS, WorkerCrashed, WorkerProcess
 from pytest_d4r.devices.driver.shared import (
     LaunchRequest,
     Ran,
     SharedPool,
+    image_uses,
     output_layout,
     outputs_of,
 )
 from pytest_d4r.devices.protocol import DeviceInfo, LoadedModule, parameter_layout
-from pytest_d4r.errors import D4rError, DeviceError, InputError
+from pytest_d4r.errors import D4rError, DeviceError, InputError, OutOfMemoryError, UnprovenError
 from pytest_d4r.model import Array, Blob, Launch, Module, Outputs
+from pytest_d4r.ptx.binaries.modules import build_for
 from pytest_d4r.ptx.parser import parse
 from pytest_d4r.support.digests import file_digest
 from pytest_d4r.support.text import listing
@@ -35,6 +38,7 @@ class DriverSetup:
     libraries: tuple[str, ...]  # the driver first
     environment: Mapping[str, str]
     folders: tuple[str, ...] = ()  # where its dependencies are
+    hip_folder: Path | None = None  # where the user said that ZLUDA's HIP is
     ordinal: int | None = None  # the GPU that the user named
     worker: int | None = None  # numbers a parallel worker, which takes its turn among the GPUs
     digest: str = ""
@@ -58,6 +62,7 @@ class _Job:
     memory: Array  # where its outputs go
     timeout: float
     outcome: Ran | D4rError | None = None
+    is_first: bool = False  # whether its worker had run no launch before
 
 
 class DriverDevice:
@@ -71,6 +76,7 @@ class DriverDevice:
         self._pool = SharedPool()
         self._worker: WorkerProcess | None = None
         self._choice: Choice | None = None
+        self._hip: HipRuntime | None = None
         self._survey = Survey()
         self._is_prepared = False  # whether this worker is ready for launches
         self._loaded: dict[str, LoadedModule] = {}  # oldest first
@@ -82,8 +88,14 @@ class DriverDevice:
         setup = self.setup
         gpu = self.gpu
         if setup.kind == "zluda":
-            library = Path(setup.libraries[0])
-            return DeviceInfo("zluda", gpu.name, gpu.label, library=library, digest=setup.digest)
+            return DeviceInfo(
+                "zluda",
+                gpu.name,
+                gpu.label,
+                library=Path(setup.libraries[0]),
+                digest=setup.digest,
+                hip=str(self._hip),
+            )
         version = self.worker.ask("start-up", "driver_version", timeout=START_SECONDS)
         found = self.worker.ask(
             "start-up", "mapped_path", setup.libraries[0], timeout=START_SECONDS
@@ -107,16 +119,25 @@ class DriverDevice:
         self._wait()
         if self._worker and self._is_up:
             return self._worker
-        self.close()
-        self._worker = WorkerProcess(self.setup.environment, self.setup.wrapper)
         try:
-            self._open(self._worker)
+            self._open()
+            if self.setup.kind == "zluda" and self.gpu.ordinal:
+                self._leave_primary_context()
         except BaseException:
             self.close()
             raise
+        assert self._worker
         return self._worker
 
-    def _open(self, worker: WorkerProcess) -> None:
+    def _leave_primary_context(self) -> None:
+        if self.has(features.CONTEXTS):
+            self.worker.ask("start-up", "create_context", timeout=START_SECONDS)
+        elif not self._is_up:  # the probe aborted a debug build
+            self._open()
+
+    def _open(self) -> None:
+        self.close()
+        self._worker = worker = WorkerProcess(self.setup.environment, self.setup.wrapper)
         setup = self.setup
         is_zluda = setup.kind == "zluda"
         worker.start(self._pool.descriptor)
@@ -130,7 +151,10 @@ class DriverDevice:
             worker=setup.worker,
             wanted=setup.environment.get("D4R_GPU_ARCH", ""),
         )
-        worker.ask("start-up", "open", self._choice.gpu.ordinal, timeout=START_SECONDS)
+        ordinal = self._choice.gpu.ordinal
+        self._hip = worker.ask("start-up", "open", ordinal, is_zluda, timeout=START_SECONDS)
+        if setup.hip_folder and self._hip and self._hip.file:
+            _check_hip(self._hip.file, setup.hip_folder)
 
     def has(self, feature: str) -> bool:
         """`feature` is one of the names in `features`. NVIDIA's driver has them all."""
@@ -141,16 +165,21 @@ class DriverDevice:
             raise features.MissingFeature(feature, self._survey.logs.get(feature, ""))
 
     def _is_ready(self, module: Module, kernel: str) -> bool:
-        key = module.digest
+        key = _key(module)
         is_loaded = key in self._loaded and key not in self._spent
         return is_loaded and (key, kernel) in self._found and self._is_up
 
     def load(self, module: Module, kernel: str) -> LoadedModule:
-        key = module.digest
+        key = _key(module)
         if self._is_ready(module, kernel):
             return self._loaded[key]
         try:
             loaded = self.load_all(module, [kernel])
+        except OutOfMemoryError:
+            if not self._is_prepared:
+                raise
+            self.close()  # which frees what earlier launches left
+            return self.load(module, kernel)
         except DeviceError as error:
             if hint := self._missing_for(module):
                 raise type(error)(f"{error}\n{hint}") from None
@@ -168,7 +197,7 @@ class DriverDevice:
 
     def load_all(self, module: Module, kernels: list[str]) -> LoadedModule:
         worker = self.worker
-        key = module.digest
+        key = _key(module)
         doing = f"the compile of {module.origin}"
         timeout = self.setup.compile_timeout
         loaded = self._loaded.pop(key, None)
@@ -178,9 +207,7 @@ class DriverDevice:
                     oldest = next(iter(self._loaded))
                     worker.ask("an unload", "unload", oldest, timeout=timeout)
                     del self._loaded[oldest]
-                image = (self.setup.kind == "cuda" and module.cubin) or module.image
-                if self.setup.image_of:
-                    image = self.setup.image_of(module)
+                image = self._image(module)
                 with self.setup.turn_to_load(image):
                     started = time.perf_counter()
                     worker.ask(doing, "load", key, image, timeout=timeout)
@@ -188,9 +215,12 @@ class DriverDevice:
                 self._found = {each for each in self._found if each[0] != key}
                 loaded = LoadedModule(module, time.perf_counter() - started, worker.log)
             missing = worker.ask(doing, "missing_kernels", key, kernels, timeout=timeout)
+            printed = worker.log
+            if len(module.builds) > 1 and kernels and not missing:
+                loaded = replace(loaded, module=self._taken(module, kernels[0]))
         except DeviceError as error:
             raise type(error)(f"{module.origin} does not load: {error}") from None
-        log = worker.log if self.setup.wrapper else f"{loaded.log}\n{worker.log}".strip()
+        log = printed if self.setup.wrapper else f"{loaded.log}\n{printed}".strip()
         self._loaded[key] = replace(loaded, log=log)
         if missing:
             if self.setup.wrapper:
@@ -201,6 +231,21 @@ class DriverDevice:
                 + (f"\nThe driver's stderr:\n{log}" if log else "")
             )
         return self._loaded[key]
+
+    def _image(self, module: Module) -> bytes:
+        if self.setup.image_of:
+            return self.setup.image_of(module)
+        if self.setup.kind != "cuda":
+            return module.image
+        return module.cubin or self._taken(module).image
+
+    def _taken(self, module: Module, kernel: str = "") -> Module:
+        """ZLUDA is given all the builds, and is asked. NVIDIA's rule is known beforehand."""
+        if self.setup.kind == "cuda":
+            return build_for(module.builds, int(self.gpu.architecture.removeprefix("sm_")))
+        key = _key(module)
+        target = self.worker.ask("a query", "compiled_target", key, kernel, timeout=START_SECONDS)
+        return build_for(module.builds, target)
 
     def run(self, launch: Launch, *, surface_fill: int = 0, timeout: float = 0) -> Outputs:
         upcoming = self.upcoming
@@ -218,9 +263,15 @@ class DriverDevice:
                 next_job = self._new_job(next_launch, 0, timeout)
         if job is self._under_way:
             self._wait()
+        if isinstance(job.outcome, OutOfMemoryError) and not job.is_first:
+            # What earlier launches left may be to blame: the fork never frees a texture's array.
+            job = self._new_job(launch, surface_fill, timeout)
+            self._start(job, upcoming=None)
+            self._wait()
         if isinstance(job.outcome, D4rError):
             raise job.outcome
         assert job.outcome
+        _refuse_if_in_doubt(launch, job.outcome)
         if next_job and self._needs_no_compile(next_job.launch):
             with suppress(D4rError):
                 self._start(next_job, upcoming=None)
@@ -244,15 +295,17 @@ class DriverDevice:
             self._require(features.SURFACES)
         if not all(each.reference for each in launch.textures):
             self._require(features.TEXTURES)
+        has_images = launch.textures or launch.surfaces
         slot, memory = self._pool.take(output_layout(launch)[2])
         request = LaunchRequest(
             launch=replace(launch, module=_NO_MODULE),
-            module_key=launch.module.digest,
+            module_key=_key(launch.module),
             parameters=parameters,
             surface_fill=surface_fill,
             slot=slot,
             asks_for_shared_memory=self._can_ask_for_shared_memory(launch),
-            tries_cooperative=launch.module.may_synchronize_a_grid,
+            image_uses=image_uses(launch.module) if has_images else frozenset(),
+            tries_cooperative=any(each.may_synchronize_a_grid for each in launch.module.builds),
         )
         return _Job(launch, request, memory, timeout)
 
@@ -264,6 +317,7 @@ class DriverDevice:
         worker = self._load_for_one_run(job.launch)
         with self._keeping_errors(job):
             if not self._is_prepared:
+                job.is_first = True
                 worker.ask("start-up", "prepare", is_timed, is_pinned, timeout=START_SECONDS)
                 self._is_prepared = True
             if self.setup.wrapper:
@@ -304,8 +358,9 @@ class DriverDevice:
         # Globals, and an override's prepared weights, would carry over to the next launch.
         is_bound = any(each.reference for each in launch.textures + launch.surfaces)
         is_changed = is_bound or bool(launch.variables)
-        if self.setup.reload_modules or is_changed or parse(launch.module).has_globals:
-            self._spent.add(launch.module.digest)
+        has_globals = any(parse(each).has_globals for each in launch.module.builds)
+        if self.setup.reload_modules or is_changed or has_globals:
+            self._spent.add(_key(launch.module))
         assert self._worker
         return self._worker
 
@@ -329,9 +384,9 @@ class DriverDevice:
 
     def unload(self, module: Module) -> None:
         self._wait()
-        if self._loaded.pop(module.digest, None) and self._worker:
+        if self._loaded.pop(_key(module), None) and self._worker:
             try:
-                self._worker.ask("an unload", "unload", module.digest, timeout=START_SECONDS)
+                self._worker.ask("an unload", "unload", _key(module), timeout=START_SECONDS)
             except DeviceError:
                 self.close()
 
@@ -380,6 +435,34 @@ class DriverDevice:
 
 # What Rust's `unimplemented!()` prints.
 _ABORT_WORDS = "not implemented"
+
+
+def _key(module: Module) -> str:
+    """A module's digest is of its last build alone."""
+    return " ".join(each.digest for each in module.builds)
+
+
+def _check_hip(loaded: Path, folder: Path) -> None:
+    """A folder on the loader's path is only a wish: it may lack the name that ZLUDA asks for."""
+    present = sorted(folder.glob("*amdhip64*"))
+    if not any(path.exists() and path.samefile(loaded) for path in present):
+        raise DeviceError(
+            f"it loaded {loaded}, and not the HIP of --d4r-rocm: {folder} holds "
+            f"{listing([path.name for path in present]) if present else 'no HIP'}. Name a ROCm "
+            f"that has {loaded.name}, or leave the option out."
+        )
+
+
+def _refuse_if_in_doubt(launch: Launch, ran: Ran) -> None:
+    """Where an image is not as it was captured, only the very bytes expected prove anything."""
+    if not ran.doubts:
+        return
+    checks = [
+        ran.allocation_is_expected[each.index] for each in launch.allocations if each.expected
+    ]
+    checks += [ran.surface_is_expected[each.offset] for each in launch.surfaces if each.expected]
+    if not (checks and all(checks)):
+        raise UnprovenError(" ".join(dict.fromkeys(ran.doubts)))
 
 
 class Survey:

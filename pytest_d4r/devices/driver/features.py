@@ -14,6 +14,7 @@ from pytest_d4r.devices.driver import api
 from pytest_d4r.devices.driver.gpu import Gpu
 from pytest_d4r.errors import DeviceError, OutOfMemoryError
 
+CONTEXTS = "contexts"
 TIMING = "timing"
 PINNED_MEMORY = "pinned memory"
 FUNCTION_ATTRIBUTES = "function attributes"
@@ -97,6 +98,7 @@ def _make_a_surface(gpu: Gpu, cleanup: ExitStack) -> None:
 
 
 _PROBES: dict[str, Callable[[Gpu, ExitStack], None]] = {
+    CONTEXTS: lambda gpu, _: gpu.create_context(),
     TIMING: _time_nothing,
     PINNED_MEMORY: _pin_a_page,
     FUNCTION_ATTRIBUTES: _set_an_attribute,

@@ -5,12 +5,11 @@ The client calls `choose_gpu`. All else lives in the worker process.
 
 import ctypes
 import re
-import sys
 from collections.abc import Sequence
 from ctypes import c_int, c_size_t, c_uint64, c_void_p
 from typing import NamedTuple
 
-from pytest_d4r.devices.driver import api
+from pytest_d4r.devices.driver import api, hip
 from pytest_d4r.errors import DeviceError
 from pytest_d4r.support.text import counted
 
@@ -73,33 +72,6 @@ def _largest(gpus: Sequence[GpuFacts], wanted: str) -> GpuFacts:
     return max(candidates, key=lambda gpu: gpu.multiprocessors)
 
 
-# Each version of the call, with the offset of `gcnArchName` in the struct that it fills.
-_CALLS = {"hipGetDevicePropertiesR0600": 1160, "hipGetDeviceProperties": 396}
-_PROPERTIES_BYTES = 4096  # more than either struct
-
-
-def hip_architecture(zluda: ctypes.CDLL, ordinal: int) -> str:
-    """Such as gfx1201, or empty if HIP does not tell. ZLUDA numbers its GPUs as HIP does."""
-    for runtime in _loaded_runtimes(zluda):
-        for name, offset in _CALLS.items():
-            properties = ctypes.create_string_buffer(_PROPERTIES_BYTES)
-            if not hasattr(runtime, name) or runtime[name](properties, ordinal) != 0:
-                continue
-            target = properties.raw[offset:].partition(b"\0")[0].decode(errors="replace")
-            if target.startswith("gfx"):
-                return target.partition(":")[0]  # features follow, as in gfx90a:xnack-
-    return ""
-
-
-def _loaded_runtimes(zluda: ctypes.CDLL) -> list[ctypes.CDLL]:
-    if sys.platform != "win32":
-        return [zluda]  # a look-up in a library also searches those that it is linked to
-    find = ctypes.WinDLL("kernel32").GetModuleHandleW
-    find.restype = ctypes.c_void_p
-    names = [*(f"amdhip64_{major}.dll" for major in range(12, 5, -1)), "amdhip64.dll"]
-    return [ctypes.CDLL(name, handle=find(name)) for name in names if find(name)]
-
-
 def list_gpus(driver: api.Driver, is_zluda: bool) -> list[GpuFacts]:
     driver.call("cuInit", 0)
     count = driver.create("cuDeviceGetCount", c_int)
@@ -117,7 +89,7 @@ def _describe(driver: api.Driver, ordinal: int, is_zluda: bool) -> GpuFacts:
     name = ctypes.create_string_buffer(256)
     driver.call("cuDeviceGetName", name, len(name) - 1, device)
     if is_zluda:
-        architecture = hip_architecture(driver.library, ordinal)
+        architecture = hip.architecture(driver.library, ordinal)
     else:
         architecture = f"sm_{attribute(api.COMPUTE_MAJOR)}{attribute(api.COMPUTE_MINOR)}"
     return GpuFacts(
@@ -129,14 +101,28 @@ def _describe(driver: api.Driver, ordinal: int, is_zluda: bool) -> GpuFacts:
 
 
 class Gpu:
-    def __init__(self, driver: api.Driver, ordinal: int) -> None:
+    def __init__(self, driver: api.Driver, ordinal: int, is_zluda: bool) -> None:
         self.driver = driver
         self._device = driver.create("cuDeviceGet", c_int, ordinal)
         # The primary context, because ZLUDA v4 can make no other.
         context = driver.create("cuDevicePrimaryCtxRetain", c_void_p, self._device)
         driver.call("cuCtxSetCurrent", context)
+        self.hip = hip.loaded_runtime(driver.library) if is_zluda else None
         self._modules: dict[str, int] = {}
         self.functions: dict[tuple[str, str], int] = {}
+
+    def create_context(self) -> None:
+        """ZLUDA zeroes each allocation on a stream that it makes with the context.
+
+        It makes all primary contexts while HIP's first GPU is current, and that GPU faults on
+        another's memory. A context that is made now gets a stream on this GPU.
+        """
+        self.driver.create("cuCtxCreate_v2", c_void_p, 0, self._device)
+
+    def compiled_target(self, key: str, kernel: str) -> int:
+        """89 if the driver says that it compiled the kernel from PTX for sm_89."""
+        function = self.functions[key, kernel]
+        return int(self.driver.create("cuFuncGetAttribute", c_int, api.PTX_TARGET, function))
 
     def driver_version(self) -> int:
         return int(self.driver.create("cuDriverGetVersion", c_int))

@@ -1,17 +1,33 @@
-"""One launch's textures and surfaces on the GPU. It lives in the worker process."""
+"""One launch's textures and surfaces on the GPU. It lives in the worker process.
 
-from collections.abc import Mapping
+HIP and older builds of ZLUDA cannot make every image that NVIDIA's driver can. Where another image
+gives the same values, that one is made. Where it may not, the launch carries a doubt, and is
+unproven unless its outputs are the very bytes expected.
+"""
+
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from ctypes import byref, c_float, c_int, c_size_t, c_uint64, c_void_p
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
 from pytest_d4r.devices.driver import api
 from pytest_d4r.devices.driver.gpu import Gpu
+from pytest_d4r.devices.driver.hip import HipRuntime
+from pytest_d4r.devices.driver.shared import ImageUse, LaunchRequest
 from pytest_d4r.devices.driver.transfers import Transfers
 from pytest_d4r.errors import DeviceError
-from pytest_d4r.model import FORMATS, ImageShape, Sampler, Surface, Texture
-from pytest_d4r.model.launch import READ_AS_INTEGER
+from pytest_d4r.model import FORMATS, Blob, ImageShape, Sampler, Surface, Texture, Window
+from pytest_d4r.model.launch import ADDRESS_MODES, NORMALIZED_COORDINATES, READ_AS_INTEGER
+from pytest_d4r.ptx.syntax import align_up
+
+_HIP_ALIGNMENT = 256  # of a texture's start in memory, and of its pitch
+_BORDER = ADDRESS_MODES["border"]
+_SEAMLESS_CUBEMAP = 0x40
+_FIRST_HIP_WITH_A_MODE_FOR_EACH_AXIS = (7,)
+_AXES = {"1d": 1, "a1d": 1, "3d": 3}  # any other geometry has two
 
 
 class _Array(NamedTuple):
@@ -75,14 +91,21 @@ class DriverImages:
     """`cleanup` destroys the objects that are made here. Their arrays stay in the pool."""
 
     def __init__(
-        self, gpu: Gpu, module_key: str, transfers: Transfers, pool: ArrayPool, cleanup: ExitStack
+        self,
+        gpu: Gpu,
+        request: LaunchRequest,
+        transfers: Transfers,
+        pool: ArrayPool,
+        cleanup: ExitStack,
     ) -> None:
         self.handles: dict[int, int] = {}  # by each of an image's offsets
         self.arrays: dict[int, int] = {}  # by a surface's first offset
         self.notes: list[str] = []
+        self.doubts: list[str] = []
         self._gpu = gpu
         self._driver = gpu.driver
-        self._module_key = module_key
+        self._request = request
+        self._module_key = request.module_key
         self._transfers = transfers
         self._pool = pool
         self._cleanup = cleanup
@@ -90,9 +113,20 @@ class DriverImages:
     def add_texture(self, texture: Texture, addresses: Mapping[int, int]) -> None:
         shape = texture.shape
         sampler = texture.sampler
+        if hip := self._gpu.hip:
+            self.doubts += (
+                f"HIP {lack}, so a difference here is no fault of ZLUDA's. Replay this launch on "
+                "--d4r-device=cuda or cpu, or list it in --d4r-known-failures."
+                for lack in _lacks_of_hip(hip, texture, self._request.image_uses)
+            )
+            # HIP refuses any anisotropy. ZLUDA has no call for a reference's border colour.
+            sampler = replace(sampler, anisotropy=0, border=(0, 0, 0, 0))
         if window := texture.window:
             start = addresses[window.allocation] + window.delta
-            resource = _in_memory(shape, start, window.pitch)
+            pitch = window.pitch
+            if hip and (start % _HIP_ALIGNMENT or pitch % _HIP_ALIGNMENT):
+                start, pitch = self._aligned_copy(shape, window)
+            resource = _in_memory(shape, start, pitch)
         else:
             array, code = self._array(shape, is_surface=False)
             self._transfers.upload_image(array, shape, texture.data)
@@ -119,10 +153,32 @@ class DriverImages:
             handle = self._object("Surf", byref(_in_array(array)))
             self.handles |= dict.fromkeys(surface.offsets, handle)
 
+    def _aligned_copy(self, shape: ImageShape, window: Window) -> tuple[int, int]:
+        """Its start and pitch. A kernel may not fetch what it writes, so a copy serves as well."""
+        allocations = self._request.launch.allocations
+        source = next(each.before for each in allocations if each.index == window.allocation)
+        pitch = align_up(shape.row_bytes, _HIP_ALIGNMENT)
+        rows = np.zeros((shape.height, pitch), np.uint8)
+        for number, row in enumerate(rows):
+            start = window.delta + number * window.pitch
+            row[: shape.row_bytes] = source.array[start : start + shape.row_bytes]
+        address = self._driver.create("cuMemAlloc_v2", c_uint64, rows.size)
+        self._cleanup.callback(self._driver.call, "cuMemFree_v2", address)
+        self._transfers.upload(address, Blob.of(rows))
+        return address, pitch
+
     def _array(self, shape: ImageShape, *, is_surface: bool) -> tuple[int, int]:
         array, code = self._pool.take(shape, is_surface=is_surface)
         if code != shape.format.code:
-            self.notes.append(_stand_in_note(shape, code, is_surface=is_surface))
+            uses = self._request.image_uses
+            stand_in = f"{FORMATS[code].element.name} stands in for {shape}"
+            self.notes.append(f"{stand_in}, which the driver refused")
+            if (ImageUse.FORMAT_QUERIES in uses) or (is_surface and ImageUse.FORMATTED in uses):
+                self.doubts.append(
+                    f"{stand_in}, which the driver refused, so formatted stores (sust.p) and "
+                    "queries of the format are wrong. Use d4r's build of ZLUDA, which has the "
+                    "normalized formats in 2D."
+                )
         return array, code
 
     def _object(self, kind: str, *arguments: object) -> int:
@@ -150,7 +206,7 @@ class DriverImages:
             call("cuTexRefSetAddressMode", reference, axis, mode)
         call("cuTexRefSetFilterMode", reference, sampler.filter)
         call("cuTexRefSetFlags", reference, sampler.flags)
-        if any(sampler.border):  # only then, since ZLUDA lacks the call
+        if any(sampler.border):
             call("cuTexRefSetBorderColor", reference, (c_float * 4)(*sampler.border))
 
 
@@ -174,9 +230,23 @@ def _ways_to_create(
     return [deep, flat] if is_surface else [flat, deep]
 
 
-def _stand_in_note(shape: ImageShape, code: int, *, is_surface: bool) -> str:
-    note = f"{FORMATS[code].element.name} stands in for {shape}, which the driver refused"
-    return f"{note}; formatted stores (sust.p) to it will be wrong" if is_surface else note
+def _lacks_of_hip(hip: HipRuntime, texture: Texture, uses: frozenset[ImageUse]) -> Iterator[str]:
+    """What HIP leaves out of this texture's sampler, as in clr's hip_texture.cpp."""
+    sampler = texture.sampler
+    geometry = texture.shape.geometry
+    if texture.window and geometry == "1d":
+        return  # linear memory is fetched with no sampler
+    modes = set(sampler.address_modes[: _AXES.get(geometry, 2)])
+    if not sampler.flags & NORMALIZED_COORDINATES:  # then wrapping and mirroring clamp
+        modes = {mode if mode == _BORDER else ADDRESS_MODES["clamp"] for mode in modes}
+    if _BORDER in modes and any(sampler.border):
+        yield "gives a texture no border colour"
+    if len(modes) > 1 and hip.version < _FIRST_HIP_WITH_A_MODE_FOR_EACH_AXIS:
+        yield "before version 7 may give all axes of a texture the address mode of the first"
+    if sampler.anisotropy > 1 and ImageUse.GRADIENTS in uses:
+        yield "has no anisotropic filter"
+    if texture.shape.is_cube and sampler.flags & _SEAMLESS_CUBEMAP:
+        yield "has no seamless cube maps"
 
 
 def _in_array(array: int) -> api.CUDA_RESOURCE_DESC:

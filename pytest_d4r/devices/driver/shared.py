@@ -3,16 +3,19 @@
 import gc
 import mmap
 import os
+import re
 import secrets
 import sys
 import tempfile
 import weakref
 from dataclasses import dataclass
+from enum import Enum
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
-from pytest_d4r.model import Array, Blob, Launch, Outputs, Pointer
+from pytest_d4r.model import Array, Blob, Launch, Module, Outputs, Pointer
 from pytest_d4r.model.blobs import LazyArrays
 from pytest_d4r.ptx.syntax import align_up
 
@@ -28,6 +31,20 @@ class SlotPlace(NamedTuple):
     size: int
 
 
+class ImageUse(Enum):
+    """Instructions whose results depend on more than an image's bytes, by their pattern."""
+
+    FORMATTED = r"su(ld|st|red)\.p\."
+    FORMAT_QUERIES = r"q\.channel_data_type"
+    GRADIENTS = r"tex\.grad\."
+
+
+@lru_cache(maxsize=64)
+def image_uses(module: Module) -> frozenset[ImageUse]:
+    texts = [each.ptx for each in module.builds]
+    return frozenset(use for use in ImageUse for text in texts if re.search(use.value, text))
+
+
 class LaunchRequest(NamedTuple):
     launch: Launch  # without its module, which the worker holds already
     module_key: str
@@ -36,6 +53,7 @@ class LaunchRequest(NamedTuple):
     slot: SlotPlace
     asks_for_shared_memory: bool  # whether to raise the kernel's limit first
     tries_cooperative: bool = False
+    image_uses: frozenset[ImageUse] = frozenset()
 
 
 class Ran(NamedTuple):
@@ -43,6 +61,7 @@ class Ran(NamedTuple):
 
     seconds: float
     notes: list[str]
+    doubts: list[str]  # why its outputs may differ through no fault of the compiler's
     allocation_is_expected: dict[int, bool]
     surface_is_expected: dict[int, bool]
     pointers: dict[int, tuple[Pointer, ...]]

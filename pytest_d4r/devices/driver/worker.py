@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 from pytest_d4r.devices.driver import features
 from pytest_d4r.devices.driver.api import Driver, LaunchRefused, LibraryMissing, exit_at_once
 from pytest_d4r.devices.driver.gpu import Gpu, GpuFacts, list_gpus
+from pytest_d4r.devices.driver.hip import HipRuntime
 from pytest_d4r.errors import D4rError, DeviceError, InputError, OutOfMemoryError
 
 if TYPE_CHECKING:
@@ -42,8 +43,9 @@ class Server:
         self._driver = Driver(loaded[0])
         return list_gpus(self._driver, is_zluda)
 
-    def open(self, ordinal: int) -> None:
-        self.gpu = Gpu(self._driver, ordinal)
+    def open(self, ordinal: int, is_zluda: bool) -> HipRuntime | None:
+        self.gpu = Gpu(self._driver, ordinal, is_zluda)
+        return self.gpu.hip
 
     def has(self, feature: str) -> bool:
         return features.probe(self.gpu, feature)

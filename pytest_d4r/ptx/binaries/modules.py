@@ -2,11 +2,15 @@
 
 A file is PTX text, or any binary: those are scanned for fatbins, and between them for PTX that is
 kept as a C string.
+
+A fatbin can hold a build for each of several GPUs. The one that counts is the one that the driver
+would take in the program. So a module that is found here carries all of its builds, ZLUDA is given
+them all, and `build_for` tells the build from the target that a driver compiles for.
 """
 
 import re
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path, PurePath
 
@@ -16,10 +20,11 @@ from pytest_d4r.ptx.binaries.fatbin import MAGIC, Fatbin, find_fatbins
 from pytest_d4r.ptx.parser import entry_names
 from pytest_d4r.support import limits
 from pytest_d4r.support.files import read_bytes
-from pytest_d4r.support.programs import BINARY_HEADS
+from pytest_d4r.support.programs import BINARY_HEADS, ProgramKind, program_kind
 from pytest_d4r.support.text import decode_text
 
-_MODULE_FILE = re.compile(r"\.(ptx|fatbin|dll|so(\.\d+)*)$", re.IGNORECASE)
+_MODULE_FILE = re.compile(r"\.(ptx|fatbin|dll|exe|pyd|so(\.\d+)*)$", re.IGNORECASE)
+_TARGET = re.compile(r"^\s*\.target\s+sm_(\d{1,4})", re.MULTILINE)
 _EXTRACTED = re.compile(r"(dlss-\d{4,})-\d{2,}\.ptx")
 _BINARY_HEADS = (*BINARY_HEADS, MAGIC)
 _PTX_HEAD = re.compile(rb"\.version\s+\d+\.\d+\s+(?://[^\n\0]*\s+)*\.target\s+\w[^\0]*")
@@ -47,19 +52,44 @@ class Binary:
     notes: tuple[str, ...] = ()  # what the file holds that is not known here
 
 
-def compiled_modules(binaries: Iterable[Binary]) -> list[Module]:
-    """The last build of each fatbin, which is the one that ZLUDA takes."""
-    by_family = {build.family: build.module for binary in binaries for build in binary.builds}
-    return list(by_family.values())
+def modules_of(builds: Iterable[Build]) -> list[Module]:
+    """One for each fatbin. Its text is that of the last build."""
+    families: dict[str, list[Module]] = {}
+    for build in builds:
+        families.setdefault(build.family, []).append(build.module)
+    return [
+        replace(family[-1], family=tuple(family)) if len(family) > 1 else family[0]
+        for family in families.values()
+    ]
+
+
+def capability(module: Module) -> int:
+    """90 for sm_90."""
+    target = _TARGET.search(module.ptx)
+    return int(target[1]) if target else 0
+
+
+def build_for(builds: Sequence[Module], target: int) -> Module:
+    """The newest that is not past `target`, or else the oldest. Of equals, the last."""
+    fitting = [each for each in reversed(builds) if capability(each) <= target]
+    return max(fitting, key=capability) if fitting else min(reversed(builds), key=capability)
 
 
 def module_files(paths: Iterable[Path]) -> Iterator[Path]:
+    """In a folder, also every program and library, whatever its name, as zluda_precompile does."""
     for path in paths:
         if path.is_dir():
-            named = (each for each in path.rglob("*") if is_module_file(each.name))
-            yield from sorted(each for each in named if each.is_file())
+            files = (each for each in path.rglob("[!.]*") if each.is_file())
+            yield from sorted(each for each in files if _may_hold_modules(each))
         elif path.exists():
             yield path
+
+
+def _may_hold_modules(file: Path) -> bool:
+    try:
+        return is_module_file(file.name) or program_kind(file) is ProgramKind.BINARY
+    except InputError:
+        return True  # whoever reads it will say that it cannot be read
 
 
 def is_module_file(name: str) -> bool:
@@ -196,9 +226,9 @@ class ModuleIndex:
         return by_kernel
 
     def find(self, kernel: str) -> Module | None:
-        # Of a fatbin's builds, ZLUDA takes the last. Copies that differ in line ends count as one.
-        last_builds = {build.family: build.module for build in self.builds.get(kernel, [])}
-        modules = {module.ptx.replace("\r\n", "\n"): module for module in last_builds.values()}
+        # Copies that differ in line ends count as one.
+        found = modules_of(self.builds.get(kernel, []))
+        modules = {module.ptx.replace("\r\n", "\n"): module for module in found}
         if len(modules) > 1:
             origins = "".join(f"\n  {module.origin}" for module in modules.values())
             raise InputError(

@@ -10,7 +10,7 @@ from pytest_d4r.build.jit import Jit
 from pytest_d4r.devices.protocol import DeviceInfo
 from pytest_d4r.errors import InputError
 from pytest_d4r.model import Module
-from pytest_d4r.ptx.binaries.modules import compiled_modules, read_binary
+from pytest_d4r.ptx.binaries.modules import modules_of, read_binary
 from pytest_d4r.ptx.names import kernels_named, only_one
 from pytest_d4r.ptx.parser import entry_names
 from pytest_d4r.support.files import user_path
@@ -33,7 +33,7 @@ def locate(given: str | PathLike[str], folder: Path) -> Source:
 def module_of(source: Source, kernel: str, jit: Jit, device: DeviceInfo) -> Module:
     if source.is_ptx or source.path.suffix in CXX_SUFFIXES:
         return jit.build(replace(source, arch=""), (), device).module
-    modules = compiled_modules([read_binary(source.path)])
+    modules = modules_of(read_binary(source.path).builds)
     holders = {each.ptx: each for each in modules if kernels_named(each, kernel)}
     if len(holders) > 1:
         raise InputError(
