@@ -48,8 +48,6 @@ class ItemHooks:
             device = attempt.examination.device
             if device.driver and self._may_start_early(nextitem, following, after=item):
                 self._start_early(following, device)
-            else:
-                device.expect(following.arena)
         try:
             return (yield)
         finally:

@@ -8,7 +8,7 @@ from pathlib import Path
 from pytest_d4r.devices.driver.device import DriverDevice
 from pytest_d4r.devices.protocol import Device, DeviceInfo, LoadedModule
 from pytest_d4r.errors import DeviceError
-from pytest_d4r.model import Blob, Launch, Module, Outputs
+from pytest_d4r.model import Launch, Module, Outputs
 from pytest_d4r.run.choice import DeviceChoice
 from pytest_d4r.support.digests import digest, file_digest
 from pytest_d4r.zluda.discovery import Zluda
@@ -104,11 +104,6 @@ class Side:
         self.load(launch.module, launch.kernel)
         limit = min(timeout or self.timeout, self.timeout)
         return self.backend.run(launch, surface_fill=surface_fill, timeout=limit)
-
-    def expect(self, upcoming: Callable[[], Blob | None]) -> None:
-        """A hint of the largest input of the launch after the next one."""
-        if self.driver:
-            self.driver.upcoming = upcoming()
 
     def run_next(self, following: Callable[[], Launch | None] | None) -> None:
         """A driver may start that launch as soon as the next one is done, and keep its outcome."""

@@ -105,9 +105,3 @@ def test_a_refused_format_gets_a_stand_in_with_a_note(zluda, monkeypatch):
         "--d4r-frame=1",
     )
     run_pytest(*words).expect(0, "u8 stands in for 64x48x4 unorm8", "1 identical")
-
-
-def test_an_arena_that_was_read_ahead_is_used_only_for_its_own_launch(capture, on_driver):
-    """Launch 999 is read ahead and then never runs. The one after it needs its own data."""
-    samples.dump(capture, 999, 0).unlink()
-    assert run_pytest(CAPTURE, on_driver).expect(1, "1 unproven, 3 identical").failed == [999]

@@ -17,7 +17,7 @@ from pytest_d4r.devices.driver.images import ArrayPool, DriverImages
 from pytest_d4r.devices.driver.shared import LaunchRequest, Ran, SlotViews, output_layout
 from pytest_d4r.devices.driver.transfers import Downloads, Transfers
 from pytest_d4r.errors import DeviceError
-from pytest_d4r.model import Allocation, Blob, Launch
+from pytest_d4r.model import Allocation, Launch
 from pytest_d4r.model.blobs import Digests
 from pytest_d4r.model.relocation import WORD, Relocation, is_relocated, put_word
 from pytest_d4r.ptx.syntax import align_up
@@ -95,9 +95,6 @@ class Context:
             cleanup.pop_all()  # after a fault every call fails, and would hide the first error
             raise
 
-    def read_ahead(self, blob: Blob) -> None:
-        self._transfers.read_ahead(blob)
-
     def _download(
         self, request: LaunchRequest, addresses: dict[int, int], images: DriverImages, ran: Ran
     ) -> None:
@@ -132,13 +129,11 @@ class Context:
 
     def _upload_allocations(self, launch: Launch, addresses: dict[int, int]) -> None:
         held = self._memory.take_held()
-        # The largest first, as it may have been read ahead.
-        for allocation in sorted(launch.allocations, key=lambda each: -each.size):
+        for allocation in launch.allocations:
             address = addresses[allocation.index]
             self._transfers.upload(address, allocation.before, held.get(address, ()))
             if pad := launch.padded_size(allocation) - allocation.size:
                 self._driver.call("cuMemsetD8_v2", address + allocation.size, 0, pad)
-        self._transfers.forget_read_ahead()
 
     def _patch(self, allocation: Allocation, address: int, words: dict[int, int]) -> None:
         """In one copy, from the first word to the last, as a table may have very many."""

@@ -1,4 +1,9 @@
-"""The `Device` for a driver library."""
+"""The `Device` for a driver library, which a worker process holds.
+
+The worker is started on first use, and again after whatever may have harmed it. It keeps its loaded
+modules, but for those that a launch may have changed. While the caller judges one launch, the worker
+can already run the `following` one, whose outcome is kept until `run` is called for it.
+"""
 
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -22,7 +27,7 @@ from pytest_d4r.devices.driver.shared import (
 )
 from pytest_d4r.devices.protocol import DeviceInfo, LoadedModule, parameter_layout
 from pytest_d4r.errors import D4rError, DeviceError, InputError, OutOfMemoryError, UnprovenError
-from pytest_d4r.model import Array, Blob, Launch, Module, Outputs
+from pytest_d4r.model import Array, Launch, Module, Outputs
 from pytest_d4r.ptx.binaries.modules import build_for
 from pytest_d4r.ptx.parser import parse
 from pytest_d4r.support.digests import file_digest
@@ -68,7 +73,6 @@ class _Job:
 class DriverDevice:
     def __init__(self, setup: DriverSetup) -> None:
         self.setup = setup
-        self.upcoming: Blob | None = None  # a file to read ahead once the next launch is done
         # Gives a launch to start once the next one is done, while the caller does its bookkeeping.
         self.following: Callable[[], Launch | None] | None = None
         self._early: _Job | None = None  # that launch, until `run` is called for it
@@ -248,14 +252,12 @@ class DriverDevice:
         return build_for(module.builds, target)
 
     def run(self, launch: Launch, *, surface_fill: int = 0, timeout: float = 0) -> Outputs:
-        upcoming = self.upcoming
         following = self.following
-        self.upcoming = None
         self.following = None
         job = None if surface_fill else self._claim_early(launch, timeout)
         if not job:
             job = self._new_job(launch, surface_fill, timeout)
-            self._start(job, upcoming)
+            self._start(job)
         # While the worker is busy. A launch that cannot start will say why in its own `run`.
         next_job = None
         if following and (next_launch := following()) and self._needs_no_compile(next_launch):
@@ -266,7 +268,7 @@ class DriverDevice:
         if isinstance(job.outcome, OutOfMemoryError) and not job.is_first:
             # What earlier launches left may be to blame: the fork never frees a texture's array.
             job = self._new_job(launch, surface_fill, timeout)
-            self._start(job, upcoming=None)
+            self._start(job)
             self._wait()
         if isinstance(job.outcome, D4rError):
             raise job.outcome
@@ -274,7 +276,7 @@ class DriverDevice:
         _refuse_if_in_doubt(launch, job.outcome)
         if next_job and self._needs_no_compile(next_job.launch):
             with suppress(D4rError):
-                self._start(next_job, upcoming=None)
+                self._start(next_job)
                 self._early = next_job
         return outputs_of(launch, job.outcome, job.memory)
 
@@ -309,7 +311,7 @@ class DriverDevice:
         )
         return _Job(launch, request, memory, timeout)
 
-    def _start(self, job: _Job, upcoming: Blob | None) -> None:
+    def _start(self, job: _Job) -> None:
         self._wait()
         is_timed = self.has(features.TIMING)
         # A wrapper that checks for leaks would report the pinned buffer.
@@ -323,7 +325,7 @@ class DriverDevice:
             if self.setup.wrapper:
                 job.outcome = self._run_wrapped(worker, job.launch, job.request, job.timeout)
             else:
-                worker.send("the launch", "run", job.request, upcoming, timeout=job.timeout)
+                worker.send("the launch", "run", job.request, timeout=job.timeout)
                 self._under_way = job
 
     def _wait(self) -> None:
@@ -375,7 +377,7 @@ class DriverDevice:
         worker.ask("the launch", "run_apart", request, timeout=timeout)
         if request.module_key in self._spent and self._load_for_one_run(launch) is not worker:
             raise WorkerCrashed("the driver crashed after the launch")
-        ran: Ran = worker.ask("the launch", "run", request, None, timeout=timeout)
+        ran: Ran = worker.ask("the launch", "run", request, timeout=timeout)
         worker.finish(timeout)
         if worker.log:
             ran.notes.append(f"The wrapper's output:\n{worker.log}")

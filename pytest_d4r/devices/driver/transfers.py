@@ -8,7 +8,6 @@ to the client.
 import ctypes
 from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import suppress
 from ctypes import byref, c_void_p
 from dataclasses import dataclass, field
 from functools import partial
@@ -43,32 +42,18 @@ class Transfers:
             buffer = np.empty(size, np.uint8)
         self.staging = buffer[:_STAGING_BYTES]
         self._address = self.staging.ctypes.data
-        self._ahead: object = None  # which file the staging buffer holds
         self._fill = buffer[_STAGING_BYTES:]
         self._filled = (0, 0)  # the byte that `_fill` starts with, and how many of it
 
-    def read_ahead(self, blob: Blob) -> None:
-        """Saves time if this file is the very next thing to be uploaded."""
-        with suppress(OSError):
-            if blob.size <= _STAGING_BYTES and (identity := _identity(blob)):
-                self._stage(blob, 0, blob.size)
-                self._ahead = identity
-
-    def forget_read_ahead(self) -> None:
-        self._ahead = None
-
     def upload(self, target: int, blob: Blob, held: Digests = ()) -> None:
         """`held` has the digests of the blocks that are known to lie at `target`."""
-        is_staged = self._ahead is not None and self._ahead == _identity(blob)
-        self.forget_read_ahead()
         for start, size in pieces(blob.size, _STAGING_BYTES):
             if blob.digests:
                 blocks = range(start // BLOCK_BYTES, block_count(start + size))
                 missing = [n for n in blocks if n >= len(held) or held[n] != blob.digests[n]]
                 self._upload_blocks(target, blob, missing, start)
                 continue
-            if not is_staged:
-                self._stage(blob, start, size)
+            self._stage(blob, start, size)
             self._driver.call("cuMemcpyHtoD_v2", target + start, self._address, size)
 
     def _upload_blocks(self, target: int, blob: Blob, numbers: list[int], origin: int) -> None:
@@ -132,10 +117,6 @@ class Transfers:
         map_slices(
             lambda share: blob.read_into(self.staging[share], start + share.start), size, step
         )
-
-
-def _identity(blob: Blob) -> object:
-    return blob.path and (blob.path, blob.size, blob.path.stat().st_mtime_ns)
 
 
 def _runs(numbers: list[int]) -> Iterator[range]:

@@ -21,7 +21,6 @@ from pytest_d4r.errors import D4rError, DeviceError, InputError, OutOfMemoryErro
 
 if TYPE_CHECKING:
     from pytest_d4r.devices.driver.shared import LaunchRequest, Ran
-    from pytest_d4r.model import Blob
 
 _NO_ERROR_DIALOGS = 0x3  # SEM_FAILCRITICALERRORS and SEM_NOGPFAULTERRORBOX
 
@@ -32,7 +31,6 @@ class Server:
     def __init__(self, descriptor: int | None) -> None:
         self._descriptor = descriptor
         self._kept: list[object] = []
-        self._upcoming: Blob | None = None
 
     def list_gpus(self, libraries: list[str], folders: list[str], is_zluda: bool) -> list[GpuFacts]:
         """The first library is the driver. The rest are loaded after it, in order."""
@@ -65,8 +63,7 @@ class Server:
         stem = name.partition(".")[0] + "."
         return next((line[line.index("/") :] for line in lines if f"/{stem}" in line), "")
 
-    def run(self, request: "LaunchRequest", upcoming: "Blob | None") -> "Ran":
-        self._upcoming = upcoming
+    def run(self, request: "LaunchRequest") -> "Ran":
         return self._context.run(request)
 
     def run_apart(self, request: "LaunchRequest") -> None:
@@ -74,11 +71,6 @@ class Server:
 
     def release(self) -> None:
         self._context.release()
-
-    def use_idle_time(self) -> None:
-        if upcoming := self._upcoming:
-            self._upcoming = None
-            self._context.read_ahead(upcoming)
 
 
 def _load(name: str) -> ctypes.CDLL:
@@ -133,5 +125,4 @@ def serve(connection: Any) -> None:
         except (D4rError, OSError) as error:
             reply = False, DeviceError(str(error))
         connection.send(reply)
-        server.use_idle_time()
         del arguments  # its files are unmapped now, while the client is busy
