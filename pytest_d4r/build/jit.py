@@ -18,6 +18,7 @@ from pytest_d4r.errors import BuildError, UsageError
 from pytest_d4r.model import Module
 from pytest_d4r.ptx.binaries.modules import read_ptx
 from pytest_d4r.support.cache import BuildCache, Product
+from pytest_d4r.support.extras import install_command
 from pytest_d4r.support.files import read_bytes
 
 _DEFAULT_SM = 89  # the denoisers' target, and the newest that ZLUDA knows
@@ -40,8 +41,8 @@ def choose_compiler(name: str) -> Compiler:
     if name != "nvcc" and has_nvrtc():
         return Nvrtc()
     raise BuildError(
-        f"{name or 'a CUDA compiler'} was not found. `pip install pytest-d4r[nvrtc]` gives NVRTC, "
-        "and --d4r-compiler=PATH names an nvcc."
+        f"{name or 'a CUDA compiler'} was not found. Name an nvcc with --d4r-compiler=PATH, or "
+        f"install NVRTC: {install_command('nvrtc')}"
     )
 
 

@@ -21,6 +21,7 @@ from pytest_d4r.errors import D4rError
 from pytest_d4r.run.choice import DeviceChoice
 from pytest_d4r.run.kinds import DeviceOptions, open_device
 from pytest_d4r.run.options import Options
+from pytest_d4r.support.extras import install_command
 from pytest_d4r.support.files import cache_root
 from pytest_d4r.support.outputs import mark_cache
 from pytest_d4r.support.text import listing, printable
@@ -32,7 +33,7 @@ from pytest_d4r.zluda.switches import switch_sets
 _LAUNCH_SECONDS = 60
 _WRONG_VALUES = "the test kernel gave wrong values"
 _TRY_ANOTHER = "Try another build or driver."
-_COMPILERS = {"nvcc": "Install the CUDA toolkit.", "nvrtc": "pip install 'pytest-d4r[nvrtc]'"}
+_COMPILERS = {"nvcc": "Install the CUDA toolkit.", "nvrtc": install_command("nvrtc")}
 
 
 @dataclass(frozen=True)

@@ -25,11 +25,12 @@ from pytest_d4r.errors import BuildError, UsageError
 from pytest_d4r.intercept.building import LIBRARIES, SOURCE, compile_flags, sources_tag
 from pytest_d4r.intercept.driver import Gone, Process
 from pytest_d4r.support import progress
+from pytest_d4r.support.extras import install_command
 from pytest_d4r.support.files import cache_root, reason, write_atomic
 from pytest_d4r.support.processes import run_tool
 
 INSTALLED = SOURCE.parent
-_REMEDY = "Run `pip install 'pytest-d4r[capture]'`, which brings a C compiler."
+_REMEDY = f"Run `{install_command('capture')}`, which brings a C compiler."
 
 
 def hook_library(cache_dir: Path | None = None) -> Path:

@@ -34,7 +34,7 @@ def test_every_reported_call_has_a_handler():
 
 
 def test_without_a_library_or_a_compiler_the_message_says_what_to_install(not_installed):
-    d4r("capture", "out", "--", "true").expect(2, "pip install 'pytest-d4r[capture]'")
+    d4r("capture", "out", "--", "true").expect(2, "-m pip install 'ziglang>=0.13'")
 
 
 def test_a_compiler_that_fails_is_quoted(not_installed):
