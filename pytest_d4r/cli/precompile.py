@@ -40,13 +40,15 @@ def run(parsed: argparse.Namespace) -> int:
         for number in binary.without_ptx
     ]
     notes = [note for binary in binaries.values() for note in binary.notes]
+    unread = [note for binary in binaries.values() for note in binary.unread]
     if not fatbins:
         lacking = counted(len(skipped), "fatbin")
         problem = f"{parsed.binary} is missing, or holds no PTX ({lacking} without)"
         raise InputError("\n".join([problem, *notes]))
     rows = []
     lines = [f"skipped, as it has no PTX: {each}" for each in skipped]
-    lines += [f"note: {note}" for note in notes]
+    lines += [f"note: {note}" for note in notes if note not in unread]
+    lines += [f"failed: {note}. Is the file cut off?" for note in unread]
     for switches in switch_sets(settings.switches, settings.root):
         outcomes = precompile(fatbins, zluda, switches, options)
         rows += [{**asdict(each), "switches": str(switches)} for each in outcomes]
@@ -56,7 +58,7 @@ def run(parsed: argparse.Namespace) -> int:
         print_json({"library": zluda.library, "modules": rows, "skipped": skipped, "notes": notes})
     else:
         print(printable(*lines))
-    return FAILED if any(row["problem"] for row in rows) else 0
+    return FAILED if unread or any(row["problem"] for row in rows) else 0
 
 
 def _options(settings: Options) -> PrecompileOptions:

@@ -6,7 +6,7 @@ Python, since a bare `pip` may be another environment's.
 
 import sys
 
-from pytest_d4r.support.processes import join_command
+from pytest_d4r.support.processes import command_line
 
 EXTRAS = {
     "nvrtc": (
@@ -18,4 +18,4 @@ EXTRAS = {
 
 
 def install_command(extra: str) -> str:
-    return join_command([sys.executable, "-m", "pip", "install", *EXTRAS[extra]])
+    return command_line([sys.executable, "-m", "pip", "install", *EXTRAS[extra]])

@@ -12,6 +12,7 @@ DOUBLE_GPUS          a number, or a list such as `gfx1036/1,gfx1201/32` (see gpu
 DOUBLE_NO_HIP        HIP does not tell a GPU's architecture
 DOUBLE_HIP           HIP's version, as hipRuntimeGetVersion gives it
 DOUBLE_ARRAYS        how many arrays fit the GPU, for the fork, which leaks one with each texture
+DOUBLE_HANDLES_ARE_MEMORY  a texture's handle is the address of an allocation, as on HIP
 DOUBLE_FAULT         an edit to each module, as `old=>new` or `old=>new if SWITCH`
 DOUBLE_JOURNAL       a file that gets a line for each module that is compiled
 """

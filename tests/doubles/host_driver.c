@@ -219,6 +219,7 @@ CUresult cuTexObjectCreate(CUtexObject *handle, const CUDA_RESOURCE_DESC *resour
     } else {
         result = CUDA_ERROR_INVALID_VALUE;
     }
+    if (getenv("DOUBLE_HANDLES_ARE_MEMORY")) texture.key = (size_t)calloc(256, 1);
     return result ?: (*handle = remember(texture), sticky);
 }
 CUresult cuSurfObjectCreate(CUsurfObject *handle, const CUDA_RESOURCE_DESC *resource) {

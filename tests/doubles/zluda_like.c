@@ -47,6 +47,7 @@ static int is_fork(void) { return !strcmp(getenv("DOUBLE_RELEASE") ?: "", "fork"
  * texobj.rs and clr's hip_texture.cpp. */
 static CUdevice current_device, device_of_stream;
 static int leaked_arrays;
+static CUtexObject last_texture;
 
 static CUresult create_context(CUcontext *context, unsigned flags, CUdevice device) {
     device_of_stream = current_device; /* HIP's current GPU, and not `device` */
@@ -70,7 +71,15 @@ static CUresult create_texture(CUtexObject *handle, const CUDA_RESOURCE_DESC *re
     CUDA_TEXTURE_DESC sampler = *wanted;
     memset(sampler.borderColor, 0, sizeof sampler.borderColor);
     if (hip_version() < 70000000) sampler.addressMode[1] = sampler.addressMode[2] = sampler.addressMode[0];
-    return driver("cuTexObjectCreate")(handle, resource, &sampler, view);
+    CUresult result = driver("cuTexObjectCreate")(handle, resource, &sampler, view);
+    if (!result) last_texture = *handle;
+    return result;
+}
+
+/* A texture's handle is the address of an allocation. The double knows no other. */
+CUresult cuMemGetAddressRange_v2(CUdeviceptr *base, size_t *size, CUdeviceptr address) {
+    if (!getenv("DOUBLE_HANDLES_ARE_MEMORY") || address != last_texture) return CUDA_ERROR_NOT_FOUND;
+    return *base = address, *size = 256, 0;
 }
 
 static CUresult destroy_texture(CUtexObject handle) {

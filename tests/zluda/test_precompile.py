@@ -9,8 +9,16 @@ from pathlib import Path
 import blake3
 import pytest
 
+from pytest_d4r.errors import InputError
 from pytest_d4r.model import Module
-from pytest_d4r.ptx.binaries.modules import module_files, modules_of, read_binary
+from pytest_d4r.ptx.binaries.modules import (
+    ModuleIndex,
+    find_module,
+    module_files,
+    modules_of,
+    read_binary,
+)
+from pytest_d4r.ptx.parser import entry_names
 from pytest_d4r.zluda.discovery import Zluda
 from pytest_d4r.zluda.fatbins import pack
 from pytest_d4r.zluda.precompile import PrecompileOptions, precompile
@@ -156,10 +164,19 @@ def test_every_program_in_a_folder_is_searched_whatever_its_name():
     assert [file.name for file in module_files([Path("game")])] == ["a.dll", "b.node", "game"]
 
 
-def test_a_fatbin_that_is_cut_off_is_named(zluda):
+def test_a_fatbin_that_is_cut_off_fails_the_command(zluda):
     words = write_library([samples.numbered_module(0)])
     Path("a.dll").write_bytes(Path("a.dll").read_bytes()[:-8])
-    d4r(*words, f"--zluda={zluda}").expect(0, "1 compiled", "note: ", "sizes do not add up")
+    d4r(*words, f"--zluda={zluda}").expect(1, "1 compiled", "failed: ", "sizes do not add up")
+
+
+def test_no_other_version_of_a_kernel_is_taken_past_a_fatbin_that_is_cut_off():
+    text = samples.numbered_module(0)
+    Path("a.dll").write_bytes(b"MZ" + pack([text.encode()])[:-8])
+    Path("old.ptx").write_text(text)
+    indexes = [ModuleIndex.of_paths([Path(name)]) for name in ("a.dll", "old.ptx")]
+    with pytest.raises(InputError, match=r"no readable module in a\.dll"):
+        find_module(entry_names(text)[0], indexes)
 
 
 def test_a_module_that_native_objects_serve_needs_no_row(zluda):

@@ -1,8 +1,8 @@
 """The `Device` for a driver library, which a worker process holds.
 
 The worker is started on first use, and again after whatever may have harmed it. It keeps its loaded
-modules, but for those that a launch may have changed. While the caller judges one launch, the worker
-can already run the `following` one, whose outcome is kept until `run` is called for it.
+modules, but for those that a launch may have changed. While the caller judges one launch, the
+worker can already run the `following` one, whose outcome is kept until `run` is called for it.
 """
 
 import time

@@ -50,6 +50,7 @@ class Binary:
     fatbins: int = 0
     without_ptx: tuple[int, ...] = ()
     notes: tuple[str, ...] = ()  # what the file holds that is not known here
+    unread: tuple[str, ...] = ()  # those of the notes that are of a damaged fatbin
 
 
 def modules_of(builds: Iterable[Build]) -> list[Module]:
@@ -115,11 +116,12 @@ def parse_binary(data: bytes, origin: str) -> Binary:
     whole = [fatbin for fatbin in fatbins if fatbin.entries]
     if data.startswith(MAGIC) and not whole:
         raise InputError(f"{origin}: the fatbin's sizes do not add up. Is the file cut off?")
-    notes = [
+    unread = [
         f"{origin}: the fatbin at byte {fatbin.start:,} was left out, as its sizes do not add up"
         for fatbin in fatbins
         if not fatbin.entries
     ]
+    notes = list(unread)
     builds: list[Build] = []
     without_ptx = []
     for number, fatbin in enumerate(whole):
@@ -131,7 +133,11 @@ def parse_binary(data: bytes, origin: str) -> Binary:
     if not (builds or fatbins or data.startswith(_BINARY_HEADS)):
         raise _not_a_module(origin)
     return Binary(
-        tuple(builds), fatbins=len(whole), without_ptx=tuple(without_ptx), notes=tuple(notes)
+        tuple(builds),
+        fatbins=len(whole),
+        without_ptx=tuple(without_ptx),
+        notes=tuple(notes),
+        unread=tuple(unread),
     )
 
 
@@ -218,6 +224,7 @@ class ModuleIndex:
             try:
                 binary = read()
                 self.notes += binary.notes
+                self.problems += binary.unread
                 for build in binary.builds:
                     for kernel in build.kernels:
                         by_kernel.setdefault(kernel, []).append(build)
