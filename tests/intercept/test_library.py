@@ -39,7 +39,7 @@ def test_without_a_library_or_a_compiler_the_message_says_what_to_install(not_in
 
 def test_a_compiler_that_fails_is_quoted(not_installed):
     fake_compiler("cc", "echo 'no dlfcn.h' >&2; exit 1")
-    d4r("capture", "out", "--", "true").expect(1, "no dlfcn.h", "pytest-d4r[capture]")
+    d4r("capture", "out", "--", "true").expect(1, "no dlfcn.h", "ziglang")
 
 
 def test_the_next_compiler_is_tried_and_its_library_is_kept(not_installed):
