@@ -25,6 +25,7 @@ from pytest_d4r.build.tools import Runner, identity, tail
 from pytest_d4r.errors import BuildError
 from pytest_d4r.ptx.names import instance_note
 from pytest_d4r.support.cache import Depends, Observation, is_fresh, observe
+from pytest_d4r.support.extras import install_command
 from pytest_d4r.support.text import read_text
 
 OLDEST_CUDA = (12, 3)
@@ -98,7 +99,7 @@ def check_version(name: str, version: tuple[int, ...]) -> str:
     if version[:2] < OLDEST_CUDA:
         raise BuildError(
             f"{name} is from CUDA {spelled}, and {OLDEST_CUDA[0]}.{OLDEST_CUDA[1]} or newer is "
-            "needed. Name another with --d4r-compiler, or install pytest-d4r[nvrtc]."
+            f"needed. Name another with --d4r-compiler, or run `{install_command('nvrtc')}`."
         )
     return spelled
 
@@ -293,7 +294,8 @@ class Nvrtc:
 
             nvrtc.nvrtcVersion()
         except (ImportError, RuntimeError, OSError) as error:
-            raise BuildError(f"NVRTC does not load ({error}). Install pytest-d4r[nvrtc].") from None
+            remedy = install_command("nvrtc")
+            raise BuildError(f"NVRTC does not load ({error}). Run `{remedy}`.") from None
         return nvrtc
 
     @property

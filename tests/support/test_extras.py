@@ -20,5 +20,5 @@ def test_an_install_command_gives_this_python_the_extras_own_packages(extra):
 def test_nothing_tells_users_to_install_us_from_an_index():
     """No index has the name, so a stranger could take it."""
     files = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("pytest_d4r/**/*.py")]
-    by_name = re.compile(r"""pip install (-\S+ )*['"]?pytest[-_]d4r""")
+    by_name = re.compile(r"""pip install (-\S+ )*['"]?pytest[-_]d4r|pytest[-_]d4r\[""")
     assert [file for file in files if by_name.search(file.read_text())] == []
