@@ -1,0 +1,1 @@
+"""What each instruction does, in a file for each family."""
