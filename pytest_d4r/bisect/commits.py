@@ -70,7 +70,8 @@ def bisect_patches(
 
 
 def _patch_files(place: Path) -> list[Path]:
-    files = [place] if place.is_file() else sorted([*place.glob("*.patch"), *place.glob("*.diff")])
+    patches = (each for each in place.glob("*") if each.suffix.lower() in (".patch", ".diff"))
+    files = [place] if place.is_file() else sorted(patches)
     if not files:
         raise UsageError(f"{place} is no patch, and holds no .patch or .diff file")
     return files

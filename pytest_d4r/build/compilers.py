@@ -24,8 +24,10 @@ from pytest_d4r.build import headers
 from pytest_d4r.build.tools import Runner, identity, tail
 from pytest_d4r.errors import BuildError
 from pytest_d4r.ptx.names import instance_note
+from pytest_d4r.support import limits
 from pytest_d4r.support.cache import Depends, Observation, is_fresh, observe
 from pytest_d4r.support.extras import install_command
+from pytest_d4r.support.files import lies_in, read_bytes
 from pytest_d4r.support.text import read_text
 
 OLDEST_CUDA = (12, 3)
@@ -46,7 +48,7 @@ class Source:
 
     @property
     def is_ptx(self) -> bool:
-        return self.path.suffix == ".ptx"
+        return self.path.suffix.lower() == ".ptx"
 
     @property
     def files(self) -> list[str]:
@@ -54,7 +56,7 @@ class Source:
         return [str(self.path)] if self.text is None else []
 
     def read(self) -> str:
-        return read_text(self.path) if self.text is None else self.text
+        return read_text(self.path, keep_bytes=True) if self.text is None else self.text
 
     @property
     def folders(self) -> tuple[Path, ...]:
@@ -192,17 +194,19 @@ def _escaped(option: str) -> str:
 
 def _main_file(source: Source, scratch: Path) -> Path:
     """The source, or a file around it. Taking a kernel's address instantiates its template."""
-    if source.path.suffix == ".cu" and source.text is None and not source.instances:
+    # The host compiler takes no UTF-16, and nvcc knows a source only by a `.cu` in lower case.
+    takes_file = source.text is None and b"\0" not in read_bytes(source.path)
+    if takes_file and source.path.suffix == ".cu" and not source.instances:
         return source.path
-    if source.text is None:
+    if takes_file:
         lines = [f'#include "{source.path.absolute().as_posix()}"']
     else:
-        lines = [f'#line 1 "{source.path.name}"', source.text]
+        lines = [f'#line 1 "{source.path.name}"', source.read()]
     for number, name in enumerate(source.instances):
         lines.append('#line 1 "the name of the kernel"')
         lines.append(f"__device__ void* {_ADDRESS}{number} = (void*)&{name};")
     main = scratch / "d4r_main.cu"
-    main.write_text("\n".join(lines) + "\n", "utf-8")
+    main.write_text("\n".join(lines) + "\n", "utf-8", "surrogateescape")
     return main
 
 
@@ -243,6 +247,7 @@ def _nvcc_depends(read: list[str], report: str, source: Source) -> Depends:
 _NVRTC_VARIABLES = ("CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX", "LD_LIBRARY_PATH", *headers.VARIABLES)
 _BUILT_IN_HEADER = re.compile(r"__nv_\w+(\.h)?")
 _OWN_HEADER = re.compile(r'include\s*"')
+_LONE_CR = re.compile(rb"\r[^\r\n]")
 _WHEELS = ("cuda-bindings", "nvidia-cuda-nvrtc", "nvidia-cuda-runtime", "nvidia-cuda-cccl")
 _FIRST_WITH_PCH = (12, 8)
 
@@ -363,7 +368,7 @@ class Nvrtc:
         api = self._api  # each of its functions returns a status, and then its results
         started = time.perf_counter()
         words = [*options, *source.options, *(f"-I{folder}" for folder in _toolkit_includes())]
-        text = source.read().encode()
+        text = source.read().encode("utf-8", "surrogateescape")
         _, program = api.nvrtcCreateProgram(text, os.fsencode(source.path), 0, [], [])
 
         def fetch(what: str) -> bytes:
@@ -394,6 +399,13 @@ def _nvrtc_depends(source: Source, read: list[str] | None) -> Depends:
     if read is None:
         return Depends(is_complete=False)
     toolkit = _toolkit_includes()
+    for header in map(Path, read):
+        is_own = header.is_file() and not any(lies_in(header, folder) for folder in toolkit)
+        if is_own and _LONE_CR.search(read_bytes(header, limits.MODULE_BYTES)):
+            raise BuildError(
+                f"{header} has lines that end in a bare carriage return, which NVRTC does not take "
+                "for the end of a comment. Save it with LF or CRLF line ends."
+            )
     in_flags = headers.paths_in(flag for flag in source.flags if not flag.startswith("-D"))
     folders = (*map(str, (*source.folders, *toolkit)), *in_flags)
     search = headers.Search(folders, _loaded_libraries())

@@ -53,4 +53,5 @@ def add_json_flag(parser: argparse.ArgumentParser) -> None:
 
 
 def print_json(document: dict[str, Any]) -> None:
-    print(json.dumps(spell_infinities({"version": 1, **document}), indent=1, default=str))
+    text = json.dumps(spell_infinities({"version": 1, **document}), indent=1, default=str)
+    print(text.replace("##", "#\\u0023"))  # the same string to a parser, and no command to CI

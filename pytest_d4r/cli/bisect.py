@@ -28,7 +28,7 @@ from pytest_d4r.run.options import OPTIONS, anchor
 from pytest_d4r.run.plan import Plan
 from pytest_d4r.run.session import Session, open_session
 from pytest_d4r.run.supplies import COMPILER_OPTIONS, refuse_compiler_options, refuse_replay_options
-from pytest_d4r.support.sources import CXX_SUFFIXES
+from pytest_d4r.support.sources import is_cxx
 from pytest_d4r.support.text import printable
 
 _KINDS = {
@@ -107,7 +107,7 @@ def run(parsed: argparse.Namespace) -> int:
 def _refuse_idle_options(parsed: argparse.Namespace, plan: Plan) -> None:
     typed = list(typed_settings(parsed))
     files = [getattr(parsed, name) for name in _FILE_OPTIONS.get(parsed.kind, ())]
-    if any(file.endswith(CXX_SUFFIXES) for file in files):
+    if any(is_cxx(file) for file in files):
         typed = [name for name in typed if name not in COMPILER_OPTIONS]  # they serve that file
     refuse_compiler_options(plan.settings, typed, prefix="--")
     if plan.targets:

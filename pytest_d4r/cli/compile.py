@@ -42,7 +42,7 @@ def run(parsed: argparse.Namespace) -> int:
     if not parsed.source.is_file():
         raise InputError(f"{parsed.source} is not a file")
     if output:
-        if output.suffix not in _PRODUCTS:
+        if output.suffix.lower() not in _PRODUCTS:
             raise UsageError(f"--output takes a name that ends in .ptx or .cubin, not {output}")
         refuse_inside(output, [parsed.source], "--output")
     source = Source(
@@ -55,7 +55,7 @@ def run(parsed: argparse.Namespace) -> int:
     jit = Jit(settings)
     source = replace(source, arch=settings.arch or source.arch)
     rewrites = [passes.BUILT_IN[name] for name in parsed.passes]
-    wants_cubin = bool(output and output.suffix == ".cubin")
+    wants_cubin = bool(output and output.suffix.lower() == ".cubin")
     # A cubin is made for the GPU that will load it, so this stands for one of that target.
     device = DeviceInfo("cuda", "", source.arch) if wants_cubin else DeviceInfo("cpu", "")
     module = jit.build(source, rewrites, device, cubin=wants_cubin).module

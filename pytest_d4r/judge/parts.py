@@ -6,9 +6,11 @@ Two questions about a part need no comparison: which of its texels a kernel left
 whether the capture shows any change in it. A match with a capture that shows none proves nothing.
 """
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from operator import attrgetter
 
 import numpy as np
 
@@ -32,10 +34,14 @@ def spans(allocation: Allocation) -> list[Region]:
     """They cover every byte. Bytes left over at the ends of a typed span have no type."""
     laid = [Region(0, allocation.size)]
     for region in allocation.regions:
-        before = [_clip(old, old.start, region.start) for old in laid]
-        after = [_clip(old, region.stop, old.stop) for old in laid]
+        # The spans stay in order, so those that the region covers lie together.
+        first = bisect_right(laid, region.start, key=attrgetter("stop"))
+        stop = bisect_left(laid, region.stop, key=attrgetter("start"))
+        covered = laid[first:stop]
+        before = [_clip(old, old.start, region.start) for old in covered[:1]]
+        after = [_clip(old, region.stop, old.stop) for old in covered[-1:]]
         whole = _clip(region, region.start, region.stop)
-        laid = [span for span in (*before, whole, *after) if span.start < span.stop]
+        laid[first:stop] = [span for span in (*before, whole, *after) if span.start < span.stop]
     filled, end = [], 0
     for span in laid:
         filled += [Region(end, span.start), span]

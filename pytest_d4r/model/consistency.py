@@ -21,7 +21,8 @@ def inconsistencies(launch: Launch) -> Iterator[str]:
     for name in names:
         if not name.isascii() or not name.isprintable():
             yield f"{name!r} is not a name in PTX"
-    bound = [offset for image in images if image.reference for offset in image.offsets]
+    bound = {offset for image in images if image.reference for offset in image.offsets}
+    with_handles = set(offsets) - bound
     if any(offset < FIRST_INDIRECT for offset in bound):
         yield "an image is both an argument and bound to a reference"
     words = [offset for offset in offsets if offset < FIRST_INDIRECT]
@@ -34,7 +35,7 @@ def inconsistencies(launch: Launch) -> Iterator[str]:
         yield from _misplaced(words, allocation.size, place)
         yield from _dangling(allocation.pointers, sizes, place)
         for handle in allocation.handles:
-            if handle.image not in offsets or handle.image in bound:
+            if handle.image not in with_handles:
                 yield f"the handle at byte {handle.offset} of {place} is that of no image"
     for texture in launch.textures:
         yield from _outside_its_allocation(texture, sizes)

@@ -362,7 +362,6 @@ LINKAGES = {"visible", "extern", "weak", "common", "hidden"}
 # A list of plain decimal integers is kept as text, since a table can have millions.
 _DECIMAL = r"\s*+(?:0|[1-9][0-9]{0,17}+)"
 _DECIMALS = re.compile(rf"\{{((?:{_DECIMAL},)*+{_DECIMAL})\s*+\}}", re.ASCII)
-_MOST_NUMBERED_VARIABLES = 1 << 16
 
 
 def declare(tokens: Tokens, scope: Scope, line: int, *, several: bool = True) -> list[Variable]:
@@ -372,7 +371,7 @@ def declare(tokens: Tokens, scope: Scope, line: int, *, several: bool = True) ->
     while True:
         variable = variable_named(tokens.name())
         if tokens.accept("<"):
-            declared += _declare_numbered(tokens, scope, variable)
+            declared += _declare_numbered(tokens, scope, variable, len(declared))
         else:
             variable = _with_size_and_values(tokens, variable)
             if not (variable.is_extern and variable.name in scope.variables):
@@ -382,7 +381,7 @@ def declare(tokens: Tokens, scope: Scope, line: int, *, several: bool = True) ->
             return declared
 
 
-def _declare_numbered(tokens: Tokens, scope: Scope, stem: Variable) -> list[Variable]:
+def _declare_numbered(tokens: Tokens, scope: Scope, stem: Variable, earlier: int) -> list[Variable]:
     """`name<3>` declares name0, name1 and name2."""
     if not tokens.next[:1].isdigit():
         raise tokens.unexpected("a register count")
@@ -391,8 +390,8 @@ def _declare_numbered(tokens: Tokens, scope: Scope, stem: Variable) -> list[Vari
     if stem.space == "reg":
         scope.ranges[stem.name] = _within_limit(replace(stem, count=count))
         return [scope.ranges[stem.name]]
-    if count > _MOST_NUMBERED_VARIABLES:
-        raise PtxSyntaxError(f"{stem.name} is past the limit of {_MOST_NUMBERED_VARIABLES:,} names")
+    if earlier + count > limits.NUMBERED_NAMES:
+        raise PtxSyntaxError(f"{stem.name} is past the limit of {limits.NUMBERED_NAMES:,} names")
     variables = [replace(stem, name=f"{stem.name}{number}") for number in range(count)]
     scope.variables |= {each.name: each for each in variables}
     return variables

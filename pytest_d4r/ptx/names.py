@@ -11,7 +11,8 @@ from pytest_d4r.support.cxx import cxx_name
 from pytest_d4r.support.text import listing, suggest
 
 # The demangler writes `256u` and `(unsigned char)3` where a person writes the bare number.
-_LITERAL_TYPE = re.compile(r"(?<=\d)u?l{0,2}\b|\([\w ]+\)(?=-?\d)")
+# A name is matched first, and kept whole.
+_LITERAL_TYPE = re.compile(r"([A-Za-z_]\w*+)|(\d++)(?:u?l{0,2}\b)?|\([\w ]++\)(?=-?\d)")
 _INSTANCE_NOTE = re.compile(r"^// d4r: (.+) is (\S+)$", re.MULTILINE)
 
 
@@ -35,14 +36,9 @@ def _key(text: str) -> str:
     """Equal for the usual spellings of one name or type."""
     # Only inside brackets: a kernel may well be called `copy4u`.
     head, bracket, rest = text.partition("<")
-    text = head + bracket + _LITERAL_TYPE.sub(_without_type, rest)
+    text = head + bracket + _LITERAL_TYPE.sub(r"\1\2", rest)
     text = re.sub(r"^const ([\w: ]+)", r"\1 const", text)
     return "".join(text.split())
-
-
-def _without_type(match: re.Match[str]) -> str:
-    ends_a_name = re.search(r"[A-Za-z_]\w*$", match.string[: match.start()])
-    return match[0] if ends_a_name else ""
 
 
 def instance_note(name: str, symbol: str) -> str:

@@ -47,6 +47,7 @@ _STATEMENT = re.compile(
             (?:\s*,\s*function_name[^,]*,\s*inlined_at\s+\d+\s+\d+\s+\d+)?)
       | (?P<directive>\.[^;]*+);
       | (?P<stray>\S)
+      | (?P<end>\Z)  # or else space at the end would be searched again from each of its characters
     )""",
     re.VERBOSE | re.ASCII,
 )
@@ -77,6 +78,7 @@ class ParsedModule:
         self._code = blank_comments(text)
         self._bodies: dict[str, Body] = {}
         self._operands: dict[str, Operand] = {}
+        self._variables = 0
         self._counted = (0, 1)  # the last position whose line was asked for, and that line
         tokens = Tokens(self._code)
         try:
@@ -122,6 +124,15 @@ class ParsedModule:
         self._counted = (position, line + self._code.count("\n", counted, position))
         return self._counted[1]
 
+    def _count(self, declared: list[Variable]) -> list[Variable]:
+        """`name<N>` declares many in a few characters, so a module's total has a limit."""
+        self._variables += len(declared)
+        if self._variables > limits.NUMBERED_NAMES + len(self.text):
+            raise PtxSyntaxError(
+                f"it is past the limit of {limits.NUMBERED_NAMES:,} numbered names"
+            )
+        return declared
+
     def _top_level(self, tokens: Tokens) -> None:
         start = tokens.start
         word = tokens.next
@@ -147,7 +158,7 @@ class ParsedModule:
                 self._function(tokens, start)
             else:
                 tokens.seek(start)
-                declare(tokens, self.scope, self._line(start))
+                self._count(declare(tokens, self.scope, self._line(start)))
                 tokens.expect(";")
 
     def _alias(self, tokens: Tokens) -> None:
@@ -217,7 +228,7 @@ class ParsedModule:
             while not tokens.accept(")"):
                 if parameters:
                     tokens.expect(",")
-                parameters += declare(tokens, Scope(), line, several=False)
+                parameters += self._count(declare(tokens, Scope(), line, several=False))
         return tuple(parameters)
 
     def _skip_block(self, tokens: Tokens) -> tuple[int, int]:
@@ -241,8 +252,10 @@ class ParsedModule:
         body = Body(instructions=[], scopes=[outer, scope])
         label = ""  # the last one, which names a list of branch targets that follows it
         enclosing: list[Scope] = []  # to go back to at each `}`
+        hidings = 0
         is_in_use = False  # whether an instruction may already have looked into `scope`
         line = function.line
+        self._counted = (function.start, line)
         try:
             for match in _STATEMENT.finditer(self._code, *function.body_span):
                 kind = match.lastgroup or ""
@@ -259,11 +272,16 @@ class ParsedModule:
                     self._top_level(prototype)
                 elif kind == "directive":
                     if is_in_use and _hides_a_name(match[kind], scope):
+                        hidings += 1
+                        if hidings > limits.REDECLARATIONS:  # each makes every later lookup longer
+                            raise PtxSyntaxError(
+                                f"past the limit of {limits.REDECLARATIONS:,} redeclarations"
+                            )
                         # A declaration holds only from its place on. Labels hold in all the block.
                         scope = Scope(scope, labels=scope.labels, label_lists=scope.label_lists)
                         body.scopes.append(scope)
                         is_in_use = False
-                    _directive(match[kind], scope, label=label, line=line)
+                    self._count(_directive(match[kind], scope, label=label, line=line))
                 elif match[kind] == "{":
                     enclosing.append(scope)
                     scope = Scope(scope)
@@ -272,7 +290,7 @@ class ParsedModule:
                 elif match[kind] == "}" and enclosing:
                     scope = enclosing.pop()
                     is_in_use = True
-                elif kind != "ignored":
+                elif kind not in ("ignored", "end"):
                     raise PtxSyntaxError("not a statement. Is a `;` missing?")
         except PtxSyntaxError as error:
             raise self.error(line, str(error)) from None
@@ -329,13 +347,15 @@ def _pieces(text: str) -> Iterator[str]:
     return filter(None, map(str.strip, pieces))
 
 
-def _directive(text: str, scope: Scope, label: str, line: int) -> None:
+def _directive(text: str, scope: Scope, label: str, line: int) -> list[Variable]:
     tokens = Tokens(text)
     if tokens.next in _LABEL_LISTS:
         if scope.labels.pop(label, None) is None:
             raise PtxSyntaxError(f"{tokens.next} needs a label")
         scope.label_lists[label] = tuple(_NAME.findall(text, tokens.end))
     elif tokens.next not in _PASSED_OVER:
-        declare(tokens, scope, line)
+        declared = declare(tokens, scope, line)
         if tokens.next:
             raise tokens.unexpected("`;`")
+        return declared
+    return []

@@ -1,13 +1,26 @@
 """C++ names as their authors wrote them: demangled, in their parts, and as element types."""
 
+import atexit
 import ctypes
+import os
 import re
+import subprocess
+import sys
+import threading
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
+from pathlib import Path
 
 from pytest_d4r.model import ELEMENTS, Element
+from pytest_d4r.support import limits
 
+_BACK_REFERENCE = re.compile(r"[ST][0-9A-Z]*+_|TL")
+_EXPANSION = re.compile(
+    "Dp|sp|sZ|f[lLrR]"
+)  # printed once for each member of a pack, which `J` opens
+_child_lock = threading.Lock()
 _LONGEST = 20_000  # the demangler recurses, and a name can come from anybody's capture
 # Namespaces that nobody writes. CUDA puts what is private to a file in one named after the file.
 _UNWRITTEN = re.compile(r"\(anonymous namespace\)::|\b_INTERNAL_\w+::")
@@ -46,18 +59,62 @@ _ARRAY_SIDE = re.compile(r"\s*\[\d*\]")
 
 @lru_cache(maxsize=1024)
 def demangle(name: str) -> str:
-    """`_Z3addPfi` gives `add(float*, int)`. Any other name comes back as it is.
+    """`_Z3addPfi` gives `add(float*, int)`. Any other name, or one past the limit, stays as it is.
 
     Device code has Itanium names on every platform, Windows included.
     """
-    if not name.startswith("_Z") or len(name) > _LONGEST:
+    if (
+        not (name.startswith("_Z") and name.isascii() and name.isprintable())
+        or len(name) > _LONGEST
+    ):
         return name
-    import pycxxfilt
+    # Each reference to an earlier part can double a name, so a line can stand for gigabytes.
+    most = len(name) << len(_BACK_REFERENCE.findall(name))
+    if most > limits.CXX_NAME or ("J" in name and _EXPANSION.search(name)):
+        plain = _demangle_apart(name)
+    else:
+        import pycxxfilt
 
-    try:
-        return pycxxfilt.itanium_demangle(name) or name
-    except ValueError:
-        return name
+        try:
+            plain = pycxxfilt.itanium_demangle(name) or ""
+        except ValueError:
+            return name
+    return plain if 0 < len(plain) <= limits.CXX_NAME else name
+
+
+def _demangle_apart(name: str) -> str:
+    """In a process with little memory, which serves until a name kills it. Empty if one does."""
+    with _child_lock:
+        child = _child(os.getpid())
+        assert child.stdin
+        assert child.stdout
+        with suppress(OSError):
+            child.stdin.write(f"{name}\n".encode())
+            child.stdin.flush()
+            if line := child.stdout.readline():
+                return line.decode(errors="replace").strip()
+        _end(child)
+        _child.cache_clear()
+    return ""
+
+
+@cache
+def _child(owner: int) -> "subprocess.Popen[bytes]":
+    """One for each process, as a fork must not share its parent's pipes."""
+    program = Path(__file__).with_name("demangler.py")
+    child = subprocess.Popen(
+        [sys.executable, "-P", program, str(limits.CXX_NAME)],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+    )
+    atexit.register(lambda: _end(child) if owner == os.getpid() else None)
+    return child
+
+
+def _end(child: "subprocess.Popen[bytes]") -> None:
+    with suppress(OSError), child:
+        child.kill()
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,10 @@ NESTING = 64
 MATRIX_ITEMS = 100_000
 RECIPE_VALUES = 20_000_000  # those in its tables, times its frames and its combinations
 KERNEL_PATTERNS = 10_000
+REGIONS = 20_000  # of one allocation
+NUMBERED_NAMES = 65_536  # of variables that PTX declares as `name<N>`, other than registers
+REDECLARATIONS = 1000  # in one PTX function, of a name that its block has already used
+CXX_NAME = 256 << 10  # characters, once it is demangled
 
 
 def check(value: int, limit: int, what: str) -> int:

@@ -31,7 +31,7 @@ from pytest_d4r.support.files import (
     write_output,
 )
 from pytest_d4r.support.programs import program_kind
-from pytest_d4r.support.tables import Table
+from pytest_d4r.support.schema import Schema, read_json
 from pytest_d4r.support.text import listing
 
 MARKER = ".d4r-files.json"
@@ -169,6 +169,11 @@ def write_product(path: Path, data: bytes) -> None:
     folder.adopt([real.name])
 
 
+class _Marker(Schema):
+    version: int
+    files: dict[str, tuple[str, ...]] = {}
+
+
 class OwnedFolder:
     """Names use `/` and are relative to the folder. With no marker, nothing in it is ours."""
 
@@ -178,11 +183,16 @@ class OwnedFolder:
         # A file has two digests while it is being replaced, so that a kill leaves it ours.
         self._digests: dict[str, tuple[str, ...]] = {}
         if self.is_marked:
-            damaged = "is damaged ({}). Delete it, or name another folder."
-            marker = Table.read_json(path / MARKER, damaged, _MARKER_BYTES)
-            marker.check_version(_VERSION)
-            files = marker.table("files")
-            self._digests = {name: files.texts(name) for name in files if not leaves_folder(name)}
+            marker = read_json(
+                path / MARKER,
+                _Marker,
+                version=_VERSION,
+                limit=_MARKER_BYTES,
+                if_damaged="Delete it, or name another folder.",
+            )
+            self._digests = {
+                name: digests for name, digests in marker.files.items() if not leaves_folder(name)
+            }
 
     def is_ours(self, name: str) -> bool:
         return name in self._digests and self._digest_of(name) in self._digests[name]

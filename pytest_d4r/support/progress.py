@@ -3,11 +3,13 @@
 import sys
 from collections.abc import Callable
 
+from pytest_d4r.support.text import printable
+
 _sinks: list[Callable[[str], None]] = [lambda line: print(line, file=sys.stderr, flush=True)]
 
 
 def show(line: str) -> None:
-    _sinks[-1](line)
+    _sinks[-1](printable(line))
 
 
 def redirect(sink: Callable[[str], None]) -> Callable[[], None]:

@@ -7,6 +7,7 @@ spellings that people use: a lone value for a list of one, and arithmetic in a s
 
 import json
 import re
+import reprlib
 import tomllib
 import unicodedata
 from collections import Counter
@@ -75,9 +76,15 @@ def read_toml(path: Path, schema: type[T], *, version: int | None = None) -> T:
 
 
 def read_json(
-    path: Path, schema: type[T], *, version: int | None = None, limit: int = limits.TEXT_BYTES
+    path: Path,
+    schema: type[T],
+    *,
+    version: int | None = None,
+    limit: int = limits.TEXT_BYTES,
+    if_damaged: str = "",
 ) -> T:
-    return _versioned(parse_json(read_text(path, limit), path), schema, Place(str(path)), version)
+    data = parse_json(read_text(path, limit), path, if_damaged)
+    return _versioned(data, schema, Place(str(path)), version)
 
 
 def _versioned(data: dict[str, Any], schema: type[T], place: Place, version: int | None) -> T:
@@ -127,14 +134,17 @@ def _likely_cause(text: str, error: str) -> str:
     return f". That line reads {line.strip()[:60]!r}." if line.strip() else ""
 
 
-def parse_json(text: str, source: object) -> dict[str, Any]:
-    """With Python's parser, which wrote our files, with `Infinity` and undecoded bytes."""
+def parse_json(text: str, source: object, if_damaged: str = "") -> dict[str, Any]:
+    """With Python's parser, which wrote our files, with `Infinity` and undecoded bytes.
+
+    `if_damaged` is a sentence that says what to do then.
+    """
     try:
         data = json.loads(text, object_pairs_hook=_without_repeats)
     except RecursionError:
         raise InputError(f"{source}: nested too deeply") from None
     except ValueError as error:
-        raise InputError(f"{source} is not valid JSON: {error}") from None
+        raise InputError(f"{source} is not valid JSON: {error}. {if_damaged}".strip()) from None
     return convert(data, dict, Place(str(source)))
 
 
@@ -180,6 +190,7 @@ def _member_for(data: Any, schema: Any) -> Any:
     return next((each for each in members if _shape(each) is shape), members[0])
 
 
+@cache
 def _shape(schema: Any) -> type | None:
     origin = get_origin(schema) or schema
     if origin in (list, tuple):
@@ -196,6 +207,13 @@ def _fields(schema: Any) -> dict[str, tuple[Any, bool]]:
     return {each.encode_name: (hints[each.name], each.required) for each in info.fields}
 
 
+def _is_closed(schema: Any) -> bool:
+    """Whether it refuses unknown keys."""
+    return (
+        not hasattr(schema, "__struct_config__") or schema.__struct_config__.forbid_unknown_fields
+    )
+
+
 def _respelled(data: Any, schema: Any, place: Place) -> Any:
     """`data` with each of its parts checked."""
     parts = get_args(schema)
@@ -204,6 +222,8 @@ def _respelled(data: Any, schema: Any, place: Place) -> Any:
         kinds = parts if len(parts) == len(items) and ... not in parts else parts[:1] * len(items)
         return [_checked(item, kinds[index], place.at(index)) for index, item in enumerate(items)]
     if isinstance(data, dict) and (fields := _fields(schema)):
+        if not _is_closed(schema):
+            data = {key: value for key, value in data.items() if key in fields}
         return _table(data, fields, place)
     if isinstance(data, dict) and _shape(schema) is dict and parts:
         values = [_checked(value, parts[1], place.at(str(key))) for key, value in data.items()]
@@ -254,7 +274,7 @@ def _problem(data: Any, schema: Any, refusal: str) -> str:
     wanted = dict.fromkeys(_wanted(each) for each in members if each != types.NoneType())
     if "a number" in wanted:
         wanted.pop("a whole number", None)
-    return f"must be {' or '.join(wanted)}, not {data!r:.60}"
+    return f"must be {' or '.join(wanted)}, not {reprlib.repr(data)}"
 
 
 def _choices(info: types.Type) -> list[Any]:

@@ -4,4 +4,8 @@ CXX_SUFFIXES = (".cu", ".cuh", ".h", ".hpp")
 
 
 def is_source(name: str) -> bool:
-    return name.endswith(CXX_SUFFIXES) or name.lower().endswith(".ptx")
+    return is_cxx(name) or name.lower().endswith(".ptx")
+
+
+def is_cxx(path: object) -> bool:
+    return str(path).lower().endswith(CXX_SUFFIXES)

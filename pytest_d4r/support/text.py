@@ -56,8 +56,8 @@ def decode_text(data: bytes, source: object, *, keep_bytes: bool = False) -> str
     return _LONE_CR.sub("\n", text.removeprefix("\ufeff"))
 
 
-def read_text(path: Path, limit: int = limits.TEXT_BYTES) -> str:
-    return decode_text(read_bytes(path, limit), path)
+def read_text(path: Path, limit: int = limits.TEXT_BYTES, *, keep_bytes: bool = False) -> str:
+    return decode_text(read_bytes(path, limit), path, keep_bytes=keep_bytes)
 
 
 def printable(*lines: str) -> str:

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path, PureWindowsPath
 
+import msgspec
 from platformdirs import user_data_path
 
 from pytest_d4r.devices.driver.device import DriverSetup
@@ -23,7 +24,7 @@ from pytest_d4r.support.files import cache_root, leaves_folder, write_atomic
 from pytest_d4r.support.outputs import OwnedFolder, files_under, mark_cache
 from pytest_d4r.support.processes import Streams, run_tool
 from pytest_d4r.support.programs import ProgramKind, program_kind
-from pytest_d4r.support.tables import Table
+from pytest_d4r.support.schema import Schema, read_json
 from pytest_d4r.support.text import listing
 from pytest_d4r.zluda.cache import Cache, Isolation, Turns, Watched
 from pytest_d4r.zluda.switches import EXTRA_BC, NATIVE_DIR, Switches
@@ -80,6 +81,17 @@ RECORD_NAME = "d4r-install.json"
 _VERSION = 1
 
 
+class _Record(Schema):
+    version: int
+    source: str
+    sha256: str
+    files: tuple[str, ...]
+
+    def __post_init__(self) -> None:
+        for name in filter(leaves_folder, self.files):
+            raise ValueError(f"files: {PureWindowsPath(name)} is outside the install")
+
+
 @dataclass(frozen=True)
 class Install:
     folder: Path
@@ -92,25 +104,12 @@ class Install:
         path = folder / RECORD_NAME
         if not path.is_file():
             return None
-        root = Table.read_json(path, "is damaged ({}). Delete the folder and install again.")
-        root.check_version(_VERSION)
-        for name in root.texts("files"):
-            if leaves_folder(name):
-                raise root.error("files", f"{PureWindowsPath(name)} is outside the install")
-        return cls(
-            folder=folder,
-            source=root.text("source"),
-            sha256=root.text("sha256"),
-            files=root.texts("files"),
-        )
+        again = "Delete the folder and install again."
+        record = read_json(path, _Record, version=_VERSION, if_damaged=again)
+        return cls(folder=folder, source=record.source, sha256=record.sha256, files=record.files)
 
     def write(self) -> None:
-        record = {
-            "version": _VERSION,
-            "source": self.source,
-            "sha256": self.sha256,
-            "files": self.files,
-        }
+        record = msgspec.to_builtins(_Record(_VERSION, self.source, self.sha256, self.files))
         write_atomic(self.folder / RECORD_NAME, json.dumps(record, indent=1) + "\n")
 
     def own_files(self) -> list[str]:

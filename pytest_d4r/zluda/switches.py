@@ -5,11 +5,12 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from pytest_d4r.errors import UsageError
 from pytest_d4r.support.digests import digest, file_digest
-from pytest_d4r.support.tables import Table
-from pytest_d4r.support.text import suggest
+from pytest_d4r.support.schema import Number, Place, convert, parse_toml
+from pytest_d4r.support.text import read_text, suggest
 
 PREFIX = "D4R_ZLUDA_"
 NATIVE_DIR = f"{PREFIX}NATIVE_DIR"
@@ -19,6 +20,7 @@ _KNOWN = (*_INEXACT, "WMMA", "WMMA_FP8", "WMMA_FP8_NATIVE", "WMMA_F16_REFERENCE"
 _LOCATIONS = {PREFIX + name for name in ("CACHE_HOME", "LIBCUDA", "DIR", "EMIT")}
 _DIAGNOSTICS = {PREFIX + name for name in ("VERBOSE", "PROFILE", "DUMP_DIR", "DUMP_PTX_DIR")}
 _ACCURACY = ",".join(f"{PREFIX}{name}=0" for name in _INEXACT)
+_NamedSet = tuple[str, ...] | dict[str, Number | bool | str]
 _BUILT_IN = {"none": "", "accuracy": _ACCURACY}
 
 
@@ -120,12 +122,14 @@ def parse_switches(text: str, named: Mapping[str, str], trail: tuple[str, ...] =
 def _named_sets(pyproject: Path) -> dict[str, str]:
     named = dict(_BUILT_IN)
     if pyproject.is_file():
-        sets = Table.read(pyproject).table("tool").table("d4r").table("switches")
-        for name in sets:
-            if isinstance(sets.value(name), dict):
-                named[name] = ",".join(
-                    f"{key}={value}" for key, value in sets.table(name).data.items()
-                )
+        table: Any = parse_toml(read_text(pyproject), pyproject)
+        place = Place(str(pyproject))
+        for key in ("tool", "d4r", "switches"):
+            place = place.at(key)
+            table = convert(table.get(key, {}), dict, place)
+        for name, given in convert(table, dict[str, _NamedSet], place).items():
+            if isinstance(given, dict):
+                named[name] = ",".join(f"{key}={value}" for key, value in given.items())
             else:
-                named[name] = ",".join(sets.texts(name))
+                named[name] = ",".join(given)
     return named

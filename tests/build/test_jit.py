@@ -124,3 +124,20 @@ def test_the_floor_compares_versions_and_not_text():
     assert check_version("nvcc", (12, 10)) == "12.10"
     with pytest.raises(BuildError, match=r"12\.3 or newer"):
         check_version("nvcc", (12, 2))
+
+
+@pytest.mark.parametrize(
+    ("compiler", "name", "encoding"),
+    [("nvrtc", "K.CU", "cp1252"), ("nvcc", "K.CU", "utf-16"), ("nvrtc", "K.PTX", "utf-16")],
+)
+def test_a_source_compiles_however_it_was_saved(compiler, name, encoding):
+    code = ".entry k() { ret; }" if "PTX" in name else 'extern "C" __global__ void k() {}'
+    Path(name).write_text(f"// größe\r{code}\r", encoding, newline="")
+    d4r("compile", name, f"--compiler={compiler}", "-o", "OUT.PTX").expect(0)
+    assert b".entry k(" in Path("OUT.PTX").read_bytes()
+
+
+def test_a_header_whose_line_ends_nvrtc_would_misread_is_refused():
+    Path("inner/deep.h").write_bytes(b"#define VALUE 1\n// note\r#define FAST\r")
+    with pytest.raises(BuildError, match=r"deep.h has lines that end in a bare carriage return"):
+        build("nvrtc")

@@ -1,6 +1,7 @@
 """Captures as users really have them."""
 
 import codecs
+import re
 import shutil
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from pytest_d4r.run.options import OPTIONS, Options, anchor
 from pytest_d4r.run.results import result_of
 from pytest_d4r.run.session import open_session
 from tests import samples
-from tests.helpers import edit, flip_bit
+from tests.helpers import d4r, edit, flip_bit
 
 FOLDER = "replay/replay-000999-mix_kernel"
 
@@ -218,3 +219,15 @@ def test_a_pitch_linear_texture_needs_its_pitch():
     assert "pitches.8 = BYTES" in results(capture)[999].reasons[0]
     Path("d4r.toml").write_text('[kernels."*"]\npitches.8 = 64\n')
     assert results(capture)[999].state == "identical"
+
+
+def test_no_command_prints_what_a_capture_would_have_a_terminal_obey(capture):
+    forged = r"\u001b[2J\n::error::x\n4 passed \u202e ##vso[task.complete]"
+    for facts in (f'"{forged}" = 1', f'provenance.by = "{forged}"'):
+        (capture / "d4r.toml").write_text(facts)
+        said = d4r("inspect", capture).text
+        assert "4 passed" in said
+        assert not re.search(r"\x1b|\u202e|##vso|^\s*::|^4 passed", said, re.MULTILINE)
+    as_json = d4r("inspect", capture, "--json")
+    assert "##vso" not in as_json.text
+    assert "##vso" in as_json.report["captures"][0]["provenance"]["by"]

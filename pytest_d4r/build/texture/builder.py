@@ -22,7 +22,7 @@ from pytest_d4r.support.digests import digest, file_sha256
 from pytest_d4r.support.files import cache_root, write_output
 from pytest_d4r.support.locks import exclusive
 from pytest_d4r.support.outputs import OwnedFolder, mark_cache, refuse_inside
-from pytest_d4r.support.tables import Table
+from pytest_d4r.support.schema import Place, Schema, check_version, convert, parse_json
 from pytest_d4r.support.text import read_text
 from pytest_d4r.support.threads import usable_cores
 from pytest_d4r.zluda.overrides import KERNEL_LIST, module_hash, read_kernel_list
@@ -33,18 +33,22 @@ _VERSION = 1
 PASSED = "passed"
 
 
+class _BuildInfo(Schema, forbid_unknown_fields=False):
+    """The keys that we look into. The others are d4r's, and are kept as they are."""
+
+    objects: dict[str, Any] = {}
+    validations: dict[str, dict[str, Any]] = {}
+
+
 class ObjectFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.info: dict[str, Any] = {}
         if (file := path / _INFO_NAME).exists():
-            root = Table.read_json(file, "is damaged ({}). Build into a new folder.")
-            root.check_version(_VERSION, default=1)
-            root.table("objects")  # these raise unless they are tables
-            validations = root.table("validations")
-            for key in validations:
-                validations.table(key)
-            self.info = dict(root.data)
+            place = Place(str(file))
+            self.info = parse_json(read_text(file), file, "Build into a new folder.")
+            check_version(self.info, _VERSION, place, default=1)
+            convert(self.info, _BuildInfo, place)
 
     @property
     def objects(self) -> list[Path]:

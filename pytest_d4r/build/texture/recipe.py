@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from itertools import product
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from pytest_d4r.errors import BuildError, UnprovenError, UsageError
 from pytest_d4r.model import Module
@@ -21,26 +21,13 @@ from pytest_d4r.ptx.parser import ParsedModule
 from pytest_d4r.ptx.rewrite import Editor, reachable, replace_roundf, replace_with_call
 from pytest_d4r.ptx.syntax import family
 from pytest_d4r.support.files import user_path
-from pytest_d4r.support.tables import Table
-from pytest_d4r.support.text import listing
+from pytest_d4r.support.schema import Number, Place, Positive, Schema, read_toml
+from pytest_d4r.support.text import listing, suggest
 from pytest_d4r.zluda.switches import PREFIX
 
 SHADER_MODES = ("cu", "wgp")
 _VERSION = 1
 _PATHS = ("binary", "helper", "hip_root", "zluda_root", "output_directory")
-_KERNEL_KEYS = (
-    "name",
-    "stores",
-    "roundf",
-    "calls",
-    "splice",
-    "declarations",
-    "ptx",
-    "ptx_helpers",
-    "helper",
-    "helper_flags",
-    "switches",
-)
 # The DLSS kernels that are built when a recipe names none.
 _BUILT_IN_NAMES = [
     f"hiluma_engine_{stage}_depth{depth}_mv{motion}_{light}{variant}_v2_rel"
@@ -53,7 +40,7 @@ _BUILT_IN_NAMES = [
 class Splice:
     """Lines `first` to `last` give way to `ptx`. 0 stands for the edge of the kernel's body."""
 
-    where: Table
+    where: Place
     first: int
     last: int
     expect: str
@@ -117,48 +104,93 @@ class TextureRecipe:
         }
 
 
+class _SpliceTable(Schema):
+    expect: str
+    ptx: str
+    lines: tuple[Positive, Positive] | None = None
+    after: Positive | None = None
+    body: bool = False
+
+    def __post_init__(self) -> None:
+        if sum(map(bool, (self.lines, self.after, self.body))) != 1:
+            raise ValueError(
+                "takes one of `lines = [FIRST, LAST]`, `after = LINE` and `body = true`"
+            )
+        if self.lines and self.lines[0] > self.lines[1]:
+            raise ValueError("the last of its `lines` comes before the first")
+        if not self.expect.strip():
+            raise ValueError("`expect` is empty, so it would accept any version of the module")
+
+
+class _KernelTable(Schema):
+    name: str
+    stores: bool | None = None  # by default, unless it has `ptx`
+    roundf: bool = False
+    calls: dict[str, str] = {}
+    splice: tuple[_SpliceTable, ...] = ()
+    declarations: str = ""
+    ptx: str | None = None
+    ptx_helpers: str | None = None
+    helper: str | None = None
+    helper_flags: tuple[str, ...] = ()
+    switches: dict[str, Number | bool | str] = {}
+
+
+class _RecipeFile(Schema):
+    version: int
+    kind: Literal["texture"]
+    kernel: tuple[_KernelTable, ...] = ()
+    only: tuple[str, ...] = ()
+    binary: str | None = None
+    helper: str | None = None
+    hip_root: str | None = None
+    zluda_root: str | None = None
+    output_directory: str | None = None
+    gpu_arch: str = TextureRecipe.gpu_arch
+    shader_mode: Literal["cu", "wgp"] = "cu"
+
+
 def read_texture_recipe(path: Path) -> TextureRecipe:
-    root = Table.read(path)
-    root.check_version(_VERSION)
-    root.choice("kind", {"texture": None})
-    root.only("version", "kind", "only", "gpu_arch", "shader_mode", "kernel", *_PATHS)
+    where = Place(str(path))
+    file = read_toml(path, _RecipeFile, version=_VERSION)
+    if file.gpu_arch not in TARGETS:
+        hint = suggest(file.gpu_arch, TARGETS)
+        raise where.at("gpu_arch").error(f"unknown value {file.gpu_arch!r}. {hint}")
+    kernels = (_kernel(each, where.at("kernel", index)) for index, each in enumerate(file.kernel))
     return TextureRecipe(
-        kernels=tuple(map(_kernel, root.tables("kernel"))) or TextureRecipe.kernels,
-        only=root.texts("only"),
-        **{key: _path(root, key) for key in _PATHS},
-        gpu_arch=root.choice("gpu_arch", {name: name for name in TARGETS}, TextureRecipe.gpu_arch),
-        shader_mode=root.choice("shader_mode", {name: name for name in SHADER_MODES}, "cu"),
+        kernels=tuple(kernels) or TextureRecipe.kernels,
+        only=file.only,
+        **{key: _path(getattr(file, key), where) for key in _PATHS},
+        gpu_arch=file.gpu_arch,
+        shader_mode=file.shader_mode,
     )
 
 
-def _path(table: Table, key: str) -> Path | None:
-    return user_path(table.text(key), Path(table.source).parent) if key in table else None
+def _path(text: str | None, where: Place) -> Path | None:
+    return None if text is None else user_path(text, Path(where.source).parent)
 
 
-def _kernel(table: Table) -> KernelRecipe:
-    table.only(*_KERNEL_KEYS)
-    calls = table.table("calls")
-    switches = table.table("switches")
-    for opcode in calls:
-        if not re.fullmatch(IDENTIFIER, calls.text(opcode)):
-            raise calls.error(opcode, "must be the name of a function")
-    for key in switches:
+def _kernel(table: _KernelTable, where: Place) -> KernelRecipe:
+    for opcode, function in table.calls.items():
+        if not re.fullmatch(IDENTIFIER, function):
+            raise where.at("calls", opcode).error("must be the name of a function")
+    for key in table.switches:
         if not key.startswith("D4R_"):
-            raise switches.error(
-                key, f"is not a switch. Write its whole name, as in {PREFIX}WAVE64."
-            )
+            problem = f"is not a switch. Write its whole name, as in {PREFIX}WAVE64."
+            raise where.at("switches", key).error(problem)
+    splices = (_splice(each, where.at("splice", index)) for index, each in enumerate(table.splice))
     return KernelRecipe(
-        pattern=table.text("name"),
-        stores=table.flag("stores", "ptx" not in table),
-        roundf=table.flag("roundf"),
-        calls={opcode: calls.text(opcode) for opcode in calls},
-        splices=tuple(map(_splice, table.tables("splice"))),
-        declarations=table.text("declarations", ""),
-        ptx=_path(table, "ptx"),
-        ptx_helpers=_path(table, "ptx_helpers"),
-        helper=_path(table, "helper"),
-        helper_flags=table.texts("helper_flags"),
-        switches={key: _switch_value(value) for key, value in switches.data.items()},
+        pattern=table.name,
+        stores=table.ptx is None if table.stores is None else table.stores,
+        roundf=table.roundf,
+        calls=table.calls,
+        splices=tuple(splices),
+        declarations=table.declarations,
+        ptx=_path(table.ptx, where),
+        ptx_helpers=_path(table.ptx_helpers, where),
+        helper=_path(table.helper, where),
+        helper_flags=table.helper_flags,
+        switches={key: _switch_value(value) for key, value in table.switches.items()},
     )
 
 
@@ -168,21 +200,9 @@ def _switch_value(value: object) -> str | None:
     return str(value)
 
 
-def _splice(table: Table) -> Splice:
-    table.only("lines", "after", "body", "expect", "ptx")
-    if sum(key in table for key in ("lines", "after", "body")) != 1:
-        raise table.error(
-            "", "takes one of `lines = [FIRST, LAST]`, `after = LINE` and `body = true`"
-        )
-    first = last = 0
-    if "lines" in table:
-        first = table.array("lines").integer("[0]", least=1)
-        last = table.array("lines").integer("[1]", least=first)
-    elif "after" in table:
-        first = table.integer("after", least=1) + 1
-    if not table.text("expect").strip():
-        raise table.error("expect", "is empty, so it would accept any version of the module")
-    return Splice(table, first, last, expect=table.text("expect"), ptx=table.text("ptx"))
+def _splice(table: _SpliceTable, where: Place) -> Splice:
+    first, last = table.lines or (table.after + 1 if table.after else 0, 0)
+    return Splice(where, first, last, expect=table.expect, ptx=table.ptx)
 
 
 class _Call(NamedTuple):
@@ -291,12 +311,11 @@ def _apply_splice(editor: Editor, kernel: str, splice: Splice) -> None:
         at_the_cut = text[start:end]
     if not body_start <= start <= end <= body_end:
         raise splice.where.error(
-            "", f"these lines are not inside {kernel} in {parsed.origin}. Is it another version?"
+            f"these lines are not inside {kernel} in {parsed.origin}. Is it another version?"
         )
     if "".join(splice.expect.split()) not in "".join(at_the_cut.split()):
         found = " ".join(at_the_cut.split())[:120]
-        raise splice.where.error(
-            "expect",
+        raise splice.where.at("expect").error(
             f"this text is not at the cut in {parsed.origin}, which has `{found}`. "
             "Is it another version?",
         )

@@ -14,7 +14,7 @@ from pytest_d4r.ptx.binaries.modules import modules_of, read_binary
 from pytest_d4r.ptx.names import kernels_named, only_one
 from pytest_d4r.ptx.parser import entry_names
 from pytest_d4r.support.files import user_path
-from pytest_d4r.support.sources import CXX_SUFFIXES
+from pytest_d4r.support.sources import is_cxx
 
 _PTX_HEAD = re.compile(r"^\s*\.version\s+\d", re.MULTILINE)
 
@@ -31,7 +31,7 @@ def locate(given: str | PathLike[str], folder: Path) -> Source:
 
 
 def module_of(source: Source, kernel: str, jit: Jit, device: DeviceInfo) -> Module:
-    if source.is_ptx or source.path.suffix in CXX_SUFFIXES:
+    if source.is_ptx or is_cxx(source.path):
         return jit.build(replace(source, arch=""), (), device).module
     modules = modules_of(read_binary(source.path).builds)
     holders = {each.ptx: each for each in modules if kernels_named(each, kernel)}

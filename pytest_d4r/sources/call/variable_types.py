@@ -15,7 +15,7 @@ from pytest_d4r.ptx.names import find_kernel
 from pytest_d4r.ptx.syntax import Variable
 from pytest_d4r.sources.call.signature import Slot
 from pytest_d4r.support.cxx import cxx_name
-from pytest_d4r.support.sources import CXX_SUFFIXES
+from pytest_d4r.support.sources import is_cxx
 
 _PROBE = "d4r_type_of"
 # A managed variable may stand in `decltype` only in brackets, which makes its type a reference.
@@ -46,7 +46,7 @@ class VariableTypes:
 
     def _ask(self, names: tuple[str, ...]) -> dict[str, str]:
         source = self._source
-        if not names or source.path.suffix not in CXX_SUFFIXES:
+        if not names or not is_cxx(source.path):
             return {}
         instances = tuple(f"{_PROBE}<d4r_referent<decltype(({name}))>::type>" for name in names)
         try:

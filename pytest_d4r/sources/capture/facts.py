@@ -128,7 +128,7 @@ class RegionTable(Schema):
 class _LaunchTable(Schema):
     type: ElementName | None = None
     ignore: tuple[str | int, ...] = ()
-    regions: tuple[RegionTable, ...] = ()
+    regions: Annotated[tuple[RegionTable, ...], msgspec.Meta(max_length=limits.REGIONS)] = ()
     samplers: dict[Whole, SamplerTable] = {}
     pitches: dict[Whole, Positive] = {}
     tolerances: dict[Whole, ToleranceTable] = {}
@@ -302,6 +302,9 @@ def _with_regions(
     deltas: dict[int, int],
     ignored: set[int],
 ) -> Allocation:
+    if stated:
+        what = f"{stated[0][0].source}: the number of regions of allocation {allocation.index}"
+        limits.check(len(stated), limits.REGIONS, what)
     regions = list(allocation.regions)
     name = allocation.name
     claimed = []  # the regions whose size shows that they are a compared pointer's data

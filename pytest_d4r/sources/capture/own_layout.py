@@ -71,7 +71,7 @@ class _Allocation(Schema):
     bytes: Annotated[int, Meta(ge=0, le=limits.ALLOCATION_BYTES)]
     name: str = ""
     symbol: str = ""
-    regions: tuple[_Region, ...] = ()
+    regions: Annotated[tuple[_Region, ...], Meta(max_length=limits.REGIONS)] = ()
     pointers: _PointerRows = ()
     handles: tuple[tuple[Whole, Whole], ...] = ()
     may_gain_pointers: bool = False
@@ -276,10 +276,7 @@ def manifest_of(store: Store, folder: str) -> LaunchFile:
             f"{place} is missing, so the capture was cut off during this launch. "
             "Delete the launch's folder, or record the capture again."
         )
-    try:
-        data = parse_json(text, place)
-    except InputError as error:
-        raise InputError(f"{error}. {_AGAIN}") from None
+    data = parse_json(text, place, _AGAIN)
     check_version(data, VERSION, place)
     return convert(data, LaunchFile, place)
 

@@ -58,7 +58,7 @@ def _walk(folder: Path, roots: set[str], depth: int) -> Iterator[Stray]:
         elif entry.is_dir(follow_symlinks=depth > 0):
             if not (entry.name in _PARTS and os.path.realpath(folder) in roots):
                 yield from _walk(path, roots, depth - 1)
-        elif path.suffix == _PACK_SUFFIX and entry.name != PACK_NAME:
+        elif path.suffix.lower() == _PACK_SUFFIX and entry.name != PACK_NAME:
             yield Stray(path, f"a pack must be named {PACK_NAME}, in a folder of its own.")
 
 

@@ -21,11 +21,12 @@ from pytest_d4r.support import limits
 from pytest_d4r.support.text import read_text
 
 _PLACE = Path("ptx", "src", "test", "spirv_run")
-_COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
+_COMMENT = re.compile(r"//[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
 # A test with no data checks only the text of the LLVM that ZLUDA makes.
-_TEST = re.compile(r"^(test_ptx\w*)!\(\s*(\w+)\s*,(.*?)\);", re.MULTILINE | re.DOTALL)
+_TEST = re.compile(r"^(test_ptx\w*)!\(\s*(\w+)\s*,(.*?)(?:\);|\Z)", re.MULTILINE | re.DOTALL)
 _ARRAY = re.compile(r"\[([^\[\]]*)\]")
 _SHARED_BYTES = 1024
+_LONGEST_ITEM = 200  # which bounds the depth of `_value`
 DType = np.dtype[Any]
 _INTEGER_TYPE = r"[ui](?:8|16|32|64)"
 _FLOAT_TYPE = r"f(?:16|32|64)"
@@ -126,10 +127,12 @@ def read_tests(folder: Path) -> list[ZludaTest]:
 def read_array(text: str) -> Array:
     """Of what stands between the brackets. Raises a `ValueError` for what it does not know."""
     items, _, repeats = text.partition(";")
+    if any(len(item.strip()) > _LONGEST_ITEM for item in items.split(",")):
+        raise ValueError(f"an expression past the limit of {_LONGEST_ITEM} characters")
     values = [_value(item) for item in items.split(",") if item.strip()]
     count = int(repeats or 1)
     types = {each.dtype for each in values if isinstance(each, np.generic)}
-    if len(types) > 1 or not 0 < len(values) * count <= limits.MODULE_BYTES:
+    if len(types) > 1 or not 0 < len(values) * count <= limits.TEXT_BYTES:
         raise ValueError("an array of several types, or of no size that can be")
     # As in Rust, one item's type is that of all, and with none they are i32 or f64.
     default = np.dtype("f8" if isinstance(values[0], float) else "i4")

@@ -28,7 +28,7 @@ from pytest_d4r.sources.pack.layout import NOTHING, PIECE, Content, Damage, Piec
 from pytest_d4r.support import limits
 from pytest_d4r.support.digests import digest
 from pytest_d4r.support.files import reason, refuse_lfs_pointer
-from pytest_d4r.support.tables import Table
+from pytest_d4r.support.schema import Place, Schema, check_version, convert
 from pytest_d4r.support.threads import map_slices
 
 _FRAME_OVERHEAD = 1 << 17  # more than zstd adds to the largest index
@@ -175,6 +175,10 @@ _ZIP_ERRORS = (
 )
 
 
+class _Index(Schema, forbid_unknown_fields=False):
+    files: dict[str, str]  # by a file's name, the member that holds it
+
+
 class ZipArchive:
     """A zip file that holds each distinct content once, and an index from names to contents."""
 
@@ -185,10 +189,9 @@ class ZipArchive:
             data = json.loads(self._member(_INDEX, limits.TEXT_BYTES))
         except _ZIP_ERRORS as error:
             raise damaged(path, reason(error)) from None
-        index = Table({"index": data}, str(path)).table("index")
-        index.check_version(_VERSION)
-        files = index.table("files")
-        self.files = {name: files.text(name) for name in files}
+        place = Place(str(path), "index")
+        check_version(convert(data, dict, place), _VERSION, place)
+        self.files = convert(data, _Index, place).files
 
     def blob(self, name: str, limit: int) -> Blob:
         try:

@@ -65,7 +65,7 @@ class BufferTable(Schema):
     type: ElementName
     shape: _Shape
     fill: Any = None
-    regions: tuple[_RegionTable, ...] = ()
+    regions: Annotated[tuple[_RegionTable, ...], Meta(max_length=limits.REGIONS)] = ()
     pointers: dict[Whole, str] | None = None
 
 

@@ -113,7 +113,7 @@ def unread_names(path: Path) -> list[str]:
     read.add(_ARENA_COPY)
     for name in names:
         is_launch = _LAUNCH_FOLDER.fullmatch(name) and _holds_outputs(store, name)
-        if is_launch or _is_output(name) or Path(name).suffix in _FRAME_TYPES:
+        if is_launch or _is_output(name) or Path(name).suffix.lower() in _FRAME_TYPES:
             read.add(name)
     return sorted(name for name in names if name not in read and not name.startswith("."))
 
@@ -144,7 +144,7 @@ def _of_folder(path: Path) -> Iterator[Stored]:
         here = [replace(dump, name=dump.name.removeprefix("dump/")) for dump in dumps]
         yield Stored(kernel, sequence, partial(_read_dumps, store, here))
     for name in names:
-        if Path(name).suffix in _FRAME_TYPES:
+        if Path(name).suffix.lower() in _FRAME_TYPES:
             yield Stored(Path(name).stem, 1, partial(_read_frame, store, name))
 
 
@@ -237,7 +237,7 @@ def _read_outputs(store: Store, prefix: str) -> Held:
 
 def _read_frame(store: Store, name: str) -> Held:
     blob = _blob(store, name)
-    region = Region(0, blob.size, ELEMENTS[_FRAME_TYPES[Path(name).suffix]])
+    region = Region(0, blob.size, ELEMENTS[_FRAME_TYPES[Path(name).suffix.lower()]])
     return Held(replace(_BLANK, allocations=(replace(_allocation(0, blob), regions=(region,)),)))
 
 
