@@ -89,8 +89,8 @@ def read_launch():
     return LaunchReader(capture, capture.entries[0], LaunchFacts(), Supplies())
 
 
-def check(body, zero_stand_ins=False, before=""):
-    launch = replace(read_launch().launch, module=module_of(body, before))
+def check(body, zero_stand_ins=False):
+    launch = replace(read_launch().launch, module=module_of(body))
     return check_surface_reads(launch, zero_stand_ins=zero_stand_ins)
 
 
@@ -116,14 +116,6 @@ def test_a_texture_and_our_own_recording_need_nothing(folder):
 def test_a_handle_that_cannot_be_traced_may_be_a_surfaces(folder, body):
     with pytest.raises(UnprovenError, match="may read the surface at offset 16"):
         check(body)
-
-
-def test_a_variable_that_the_host_must_have_set_is_not_taken_for_zeros(folder):
-    body = "ld.const.u32 x, [gain];"
-    with pytest.raises(UnprovenError, match=r"reads the variable gain.*--d4r-zero-stand-ins"):
-        check(body, before=".const .u32 gain;")
-    assert "gain" in check(body, zero_stand_ins=True, before=".const .u32 gain;").notes[0]
-    assert check(body, before=".const .u32 gain = 2, unread;").notes == ()
 
 
 def test_a_texture_that_may_have_been_overwritten_needs_its_earlier_contents(folder):

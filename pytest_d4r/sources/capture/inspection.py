@@ -6,7 +6,8 @@ from typing import Any, Protocol
 
 from pytest_d4r.errors import InputError, UnprovenError
 from pytest_d4r.model import Allocation, Launch, Module, Surface, Texture
-from pytest_d4r.sources.capture.folder import Capture, Entry, find_captures
+from pytest_d4r.ptx.variables import unset_variables
+from pytest_d4r.sources.capture.folder import Capture, Entry, find_captures, is_recorded
 from pytest_d4r.sources.capture.reader import LaunchReader, OwnReader, check_surface_reads
 
 
@@ -53,6 +54,7 @@ def _launch(capture: Capture, entry: Entry, inputs: LaunchSource) -> dict[str, A
         module = inputs.module(capture, entry)
         found["module"] = module.origin
         launch = replace(launch, module=module)
+        gaps += _variable_gaps(launch)
         found["notes"] = check_surface_reads(launch, zero_stand_ins=False).notes
     except (InputError, UnprovenError) as error:
         gaps.append(str(error))
@@ -80,6 +82,21 @@ def _allocation(launch: Launch, allocation: Allocation) -> dict[str, Any]:
         "variable": allocation.symbol,
         "stored_pointers": len(allocation.pointers),
     }
+
+
+def _variable_gaps(launch: Launch) -> list[str]:
+    if is_recorded(launch.provenance):
+        return []  # it ran from the module's own values, as a replay does
+    held = frozenset(each.symbol for each in launch.variables)
+    try:
+        unset = unset_variables(launch.module, launch.kernel, held)
+    except InputError:  # a driver may take PTX that we cannot parse
+        return []
+    return [
+        f"the kernel reads the variable {name}, which the capture does not hold, so a replay "
+        "gives it zeros. `d4r capture` keeps variables."
+        for name in unset
+    ]
 
 
 def _image(image: Texture | Surface) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 `LaunchReader` reads d4r's layouts and `OwnReader` ours. Damage is an `InputError`. What was never
 recorded is listed and never made up, unless the user supplies it. The bridge dumps a surface only
-after a launch, so `check_surface_reads` looks in the PTX for a read of one, or of a variable.
+after a launch, so `check_surface_reads` looks in the PTX for a read of one.
 """
 
 import re
@@ -26,7 +26,6 @@ from pytest_d4r.model import (
 )
 from pytest_d4r.model.launch import ADDRESS_MODES, FILTERS
 from pytest_d4r.ptx.handles import image_reads
-from pytest_d4r.ptx.variables import unset_variables
 from pytest_d4r.sources.capture.d4r_layout import Dump, Fields, image_shape
 from pytest_d4r.sources.capture.facts import LaunchFacts
 from pytest_d4r.sources.capture.folder import Capture, Entry, is_recorded, word
@@ -43,7 +42,6 @@ _INPUTS_ALONE = (
     "D4R_CUDA_LAUNCH_STATS=1, or keep a device's outputs with `d4r record`"
 )
 _IMAGE_READ = re.compile(r"\b(?:tex|tld4|suld|sured)\s*\.")
-_DECLARATION = re.compile(r"\.(?:global|const)\s+\.")
 
 
 @dataclass(frozen=True)
@@ -392,30 +390,17 @@ class OwnReader:
 
 
 def check_surface_reads(launch: Launch, *, zero_stand_ins: bool) -> Launch:
-    """For a captured launch that has its module. Raises `UnprovenError` if it may read what the
-    capture lacks, unless zeros are to stand in."""
-    if is_recorded(launch.provenance):
-        return launch  # it ran from zeros, and from the module's own values, wherever it holds none
-    surfaces = _surfaces_read(launch)
-    variables = _variables_read(launch)
-    if not (surfaces or variables):
+    """For a captured launch that has its module. Raises `UnprovenError`, or gives it stand-ins."""
+    # Our own recordings ran from zeros wherever they hold no earlier contents.
+    causes = {} if is_recorded(launch.provenance) else _surfaces_read(launch)
+    if not causes:
         return launch
     if not zero_stand_ins:
-        gaps = [
-            _gap(surfaces[each.offset], each) for each in launch.surfaces if each.offset in surfaces
-        ]
-        gaps += [
-            f"{cause}, which the capture does not hold. Capture the program with `d4r capture`, "
-            "which keeps variables, or allow zeros with --d4r-zero-stand-ins."
-            for cause in variables
-        ]
-        raise UnprovenError("\n".join(gaps))
-    notes = [
-        f"surface {offset} is read, and starts as a {STAND_IN} of zeros" for offset in surfaces
-    ]
-    notes += [f"{cause}, which starts as a {STAND_IN} of zeros" for cause in variables]
+        lacking = [surface for surface in launch.surfaces if surface.offset in causes]
+        raise UnprovenError("\n".join(_gap(causes[each.offset], each) for each in lacking))
+    notes = [f"surface {offset} is read, and starts as a {STAND_IN} of zeros" for offset in causes]
     filled = tuple(
-        replace(each, before=Blob.of(bytes(each.shape.size))) if each.offset in surfaces else each
+        replace(each, before=Blob.of(bytes(each.shape.size))) if each.offset in causes else each
         for each in launch.surfaces
     )
     return replace(launch, surfaces=filled, notes=(*launch.notes, *notes))
@@ -446,18 +431,6 @@ def _surfaces_read(launch: Launch) -> dict[int, str]:
                     f"the surface at offset {surface.offset}",
                 )
     return causes
-
-
-def _variables_read(launch: Launch) -> list[str]:
-    """A cause for each variable that the host or an earlier launch must have set."""
-    if not _DECLARATION.search(launch.module.ptx):
-        return []  # which spares most modules the parser
-    held = frozenset(each.symbol for each in launch.variables)
-    try:
-        unset = unset_variables(launch.module, launch.kernel, held)
-    except InputError as error:
-        return [f"the PTX cannot be parsed ({error}), so it may read a variable"]
-    return [f"the kernel reads the variable {name}" for name in unset]
 
 
 def has_stand_ins(launch: Launch) -> bool:
