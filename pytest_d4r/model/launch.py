@@ -43,6 +43,13 @@ class Module:
         return xxhash.xxh3_128_hexdigest(self.image + (self.cubin or b""))
 
     @cached_property
+    def builds_digest(self) -> str:
+        """`digest` is of the last build alone, and this of all."""
+        if len(self.builds) == 1:
+            return self.digest
+        return xxhash.xxh3_128_hexdigest("".join(each.digest for each in self.builds).encode())
+
+    @cached_property
     def may_synchronize_a_grid(self) -> bool:
         """A grid's barrier finds its address in this register, set by a cooperative launch."""
         return "%envreg1" in self.ptx

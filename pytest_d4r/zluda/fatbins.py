@@ -27,6 +27,13 @@ def builds_by_fatbin(binaries: Iterable[Binary]) -> list[Builds]:
     return [module.builds for module in modules_of(builds)]
 
 
+def as_file(module: Module) -> tuple[str, bytes]:
+    """A suffix and contents that keep every build, since any of them may be the one that ran."""
+    if len(module.builds) > 1:
+        return ".fatbin", pack([each.image for each in module.builds])
+    return ".ptx", module.image
+
+
 def pack(texts: Sequence[bytes]) -> bytes:
     entries = b"".join(map(_entry, texts))
     return _HEADER.pack(MAGIC, 1, _HEADER.size, len(entries)) + entries

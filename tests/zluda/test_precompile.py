@@ -19,6 +19,8 @@ from pytest_d4r.ptx.binaries.modules import (
     read_binary,
 )
 from pytest_d4r.ptx.parser import entry_names
+from pytest_d4r.sources.capture.folder import Capture
+from pytest_d4r.sources.capture.own_layout import read_launch
 from pytest_d4r.zluda.discovery import Zluda
 from pytest_d4r.zluda.fatbins import pack
 from pytest_d4r.zluda.precompile import PrecompileOptions, precompile
@@ -154,6 +156,20 @@ def test_a_replay_runs_the_build_that_zluda_chooses_and_an_edit_stands_alone(zlu
     (module,) = modules_of(read_binary(file.with_suffix(".fatbin")).builds)
     edited = replace(module, ptx=module.ptx + "\n")
     assert (len(module.builds), edited.builds) == (3, (edited,))
+
+
+@pytest.mark.parametrize("layout", [(), ("--pack",)])
+def test_a_recording_keeps_every_build_of_a_fatbin(capture, layout):
+    (file,) = (capture / "modules").iterdir()
+    texts = [read_binary(file).builds[0].module.image + end for end in (b"// old", b"// new")]
+    file.unlink()
+    file.with_suffix(".fatbin").write_bytes(pack(texts))
+    d4r("record", capture, "again", "--device=cpu", *layout).expect(0)
+    again = Capture(Path("again"))
+    entry = again.entries[0]
+    assert [each.image for each in again.modules.find(entry.kernel).builds] == texts
+    if layout:
+        assert len(read_launch(again.store, entry.folder).module.builds) == 2
 
 
 def test_every_program_in_a_folder_is_searched_whatever_its_name():

@@ -169,12 +169,12 @@ class DriverDevice:
             raise features.MissingFeature(feature, self._survey.logs.get(feature, ""))
 
     def _is_ready(self, module: Module, kernel: str) -> bool:
-        key = _key(module)
+        key = module.builds_digest
         is_loaded = key in self._loaded and key not in self._spent
         return is_loaded and (key, kernel) in self._found and self._is_up
 
     def load(self, module: Module, kernel: str) -> LoadedModule:
-        key = _key(module)
+        key = module.builds_digest
         if self._is_ready(module, kernel):
             return self._loaded[key]
         try:
@@ -201,7 +201,7 @@ class DriverDevice:
 
     def load_all(self, module: Module, kernels: list[str]) -> LoadedModule:
         worker = self.worker
-        key = _key(module)
+        key = module.builds_digest
         doing = f"the compile of {module.origin}"
         timeout = self.setup.compile_timeout
         loaded = self._loaded.pop(key, None)
@@ -247,7 +247,7 @@ class DriverDevice:
         """ZLUDA is given all the builds, and is asked. NVIDIA's rule is known beforehand."""
         if self.setup.kind == "cuda":
             return build_for(module.builds, int(self.gpu.architecture.removeprefix("sm_")))
-        key = _key(module)
+        key = module.builds_digest
         target = self.worker.ask("a query", "compiled_target", key, kernel, timeout=START_SECONDS)
         return build_for(module.builds, target)
 
@@ -301,7 +301,7 @@ class DriverDevice:
         slot, memory = self._pool.take(output_layout(launch)[2])
         request = LaunchRequest(
             launch=replace(launch, module=_NO_MODULE),
-            module_key=_key(launch.module),
+            module_key=launch.module.builds_digest,
             parameters=parameters,
             surface_fill=surface_fill,
             slot=slot,
@@ -362,7 +362,7 @@ class DriverDevice:
         is_changed = is_bound or bool(launch.variables)
         has_globals = any(parse(each).has_globals for each in launch.module.builds)
         if self.setup.reload_modules or is_changed or has_globals:
-            self._spent.add(_key(launch.module))
+            self._spent.add(launch.module.builds_digest)
         assert self._worker
         return self._worker
 
@@ -386,9 +386,9 @@ class DriverDevice:
 
     def unload(self, module: Module) -> None:
         self._wait()
-        if self._loaded.pop(_key(module), None) and self._worker:
+        if self._loaded.pop(module.builds_digest, None) and self._worker:
             try:
-                self._worker.ask("an unload", "unload", _key(module), timeout=START_SECONDS)
+                self._worker.ask("an unload", "unload", module.builds_digest, timeout=START_SECONDS)
             except DeviceError:
                 self.close()
 
@@ -437,11 +437,6 @@ class DriverDevice:
 
 # What Rust's `unimplemented!()` prints.
 _ABORT_WORDS = "not implemented"
-
-
-def _key(module: Module) -> str:
-    """A module's digest is of its last build alone."""
-    return " ".join(each.digest for each in module.builds)
 
 
 def _check_hip(loaded: Path, folder: Path) -> None:

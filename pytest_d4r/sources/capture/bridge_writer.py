@@ -18,6 +18,7 @@ from pytest_d4r.sources.capture.d4r_layout import NAME_LENGTH
 from pytest_d4r.sources.capture.folder import word
 from pytest_d4r.sources.capture.own_layout import Put
 from pytest_d4r.support.files import safe_name
+from pytest_d4r.zluda.fatbins import as_file
 
 
 def fits_bridge(launch: Launch) -> bool:
@@ -71,11 +72,12 @@ class BridgeWriter:
         return self._facts
 
     def _module(self, launch: Launch) -> str:
-        module = launch.module
-        if module.digest not in self._modules:
-            self._modules[module.digest] = f"modules/module-{len(self._modules):04}.ptx"
-            self._write(self._modules[module.digest], module.image)
-        return self._modules[module.digest]
+        key = launch.module.builds_digest
+        if key not in self._modules:
+            suffix, contents = as_file(launch.module)
+            self._modules[key] = f"modules/module-{len(self._modules):04}{suffix}"
+            self._write(self._modules[key], contents)
+        return self._modules[key]
 
     def _dump(self, launch: Launch, offset: int, kind: str, blob: Blob | None) -> None:
         stem = f"launch-{launch.sequence:03}-{_cut(launch.kernel)}-arg{offset:03}"

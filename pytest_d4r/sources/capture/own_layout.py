@@ -32,6 +32,7 @@ from pytest_d4r.model import (
 )
 from pytest_d4r.model.consistency import inconsistencies
 from pytest_d4r.model.texels import GEOMETRIES
+from pytest_d4r.ptx.binaries.modules import modules_of, parse_binary
 from pytest_d4r.sources.capture.d4r_layout import NAME_LENGTH, check_shape, image_shape
 from pytest_d4r.sources.capture.facts import (
     FACTS_NAME,
@@ -44,6 +45,7 @@ from pytest_d4r.support import limits
 from pytest_d4r.support.files import safe_name
 from pytest_d4r.support.schema import Place, Schema, Whole, check_version, convert, parse_json
 from pytest_d4r.support.text import counted, suggest
+from pytest_d4r.zluda.fatbins import as_file
 
 MANIFEST = "launch.json"
 VERSION = 1
@@ -157,7 +159,7 @@ class LaunchFile(Schema):
 
 
 def module_name(module: Module) -> str:
-    return f"modules/{module.digest[:16]}.ptx" if module.ptx else ""
+    return f"modules/{module.builds_digest[:16]}{as_file(module)[0]}" if module.ptx else ""
 
 
 def data_files(launch: Launch) -> dict[str, Blob]:
@@ -453,7 +455,7 @@ class LaunchWriter:
     def add(self, launch: Launch, label: str = "") -> None:
         module = module_name(launch.module)
         if module and module not in self._modules:
-            self._put(module, Blob.of(launch.module.image))
+            self._put(module, Blob.of(as_file(launch.module)[1]))
             self._modules.add(module)
         for name, blob in data_files(launch).items():
             self._put(f"{folder_of(launch)}/{name}", blob)
@@ -481,5 +483,8 @@ def read_launch(store: Store, folder: str) -> Launch:
     blob = store.blob(name, limits.MODULE_BYTES)
     if blob is None:
         raise InputError(f"{store.place(name)} is missing. Copy or record the capture again.")
-    ptx = blob.array.tobytes().decode("utf-8", "surrogateescape")
+    data = blob.array.tobytes()
+    if name.endswith(".fatbin") and (builds := parse_binary(data, store.place(name)).builds):
+        return replace(launch, module=modules_of(builds)[0])
+    ptx = data.decode("utf-8", "surrogateescape")
     return replace(launch, module=Module(ptx, store.place(name)))
