@@ -60,8 +60,10 @@ class Place(NamedTuple):
     key: str = ""
 
     def at(self, *keys: str | int) -> "Place":
-        inner = "".join(f"[{key}]" if isinstance(key, int) else f".{key:.200}" for key in keys)
-        return Place(self.source, self.key + inner if self.key else inner.removeprefix("."))
+        path = self.key
+        for key in keys:
+            path += f"[{key}]" if isinstance(key, int) else f"{'.' if path else ''}{key[:200]}"
+        return Place(self.source, path)
 
     def __str__(self) -> str:
         return f"{self.source}: {self.key}" if self.key else self.source

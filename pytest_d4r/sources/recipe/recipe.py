@@ -56,7 +56,7 @@ _REFERENCE = re.compile(r"\$([A-Za-z_]\w*)|\$\{([^{}]*)\}")
 _WORD = re.compile(r"\b[A-Za-z_]\w*\b(?!\()")  # but not a function's name
 
 
-_Sides = Annotated[tuple[Positive, ...], Meta(min_length=1, max_length=3)]
+_Sides = Positive | Annotated[tuple[Positive, ...], Meta(min_length=1, max_length=3)]
 _Frames = Annotated[int, Meta(ge=1, le=10_000)]
 _Axis = Annotated[
     tuple[Number | bool | Annotated[str, Meta(max_length=4096)], ...], Meta(min_length=1)
@@ -395,8 +395,8 @@ def _step(
     )
 
 
-def _three(sides: tuple[int, ...]) -> tuple[int, int, int]:
-    x, y, z = (*sides, 1, 1)[:3]
+def _three(sides: int | tuple[int, ...]) -> tuple[int, int, int]:
+    x, y, z = (sides, 1, 1) if isinstance(sides, int) else (*sides, 1, 1)[:3]
     return x, y, z
 
 

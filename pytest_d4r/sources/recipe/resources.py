@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     _FormatName = str
 else:
     _FormatName = Literal[*_FORMAT_CODES]
-_Shape = Annotated[tuple[Positive, ...], Meta(max_length=32)]  # NumPy's own limit
+_Shape = Positive | Annotated[tuple[Positive, ...], Meta(max_length=32)]  # NumPy's own limit
 
 
 class _Generator(Schema):
@@ -293,7 +293,7 @@ def _fill(given: Any, where: Place) -> Any:
 
 def _memory(name: str, table: BufferTable, where: Place) -> Resource:
     element = ELEMENTS[table.type]
-    shape = table.shape or (1,)
+    shape = (table.shape,) if isinstance(table.shape, int) else table.shape or (1,)
     size = math.prod(shape) * element.size
     limits.check(size, limits.ALLOCATION_BYTES, f"{where.source}: the size of {name}")
     regions = [Region(0, size, element)]
