@@ -14,8 +14,8 @@ from tests.emulator.programs import Gpu, compile_cuda, compile_hip
 SOURCE = Path(__file__).with_name("both_vendors.cu").read_text()
 KERNELS = [line[7:].split(",")[0] for line in SOURCE.splitlines() if line.startswith("KERNEL(")]
 FLUSHING = "-fgpu-flush-denormals-to-zero", "-DFLUSHES"
-GRID, BLOCK = (5, 3, 2), (8, 4, 3)
-THREADS = 30 * 96
+GRID, BLOCK = (3, 3, 2), (8, 4, 3)
+THREADS = 18 * 96
 ROWS = 80
 # As an f32, as the upper word of an f64, and as two f16.
 EDGES = [

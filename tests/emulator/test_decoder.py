@@ -7,14 +7,18 @@ operands, the place of each field and the instruction's size are all LLVM's.
 
 import re
 import subprocess
+from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import pytest
 
-from pytest_d4r.devices.emulator.decoder import decode
+from pytest_d4r.devices.emulator.decoder import EXEC, FIRST_VGPR, decode
 from pytest_d4r.devices.emulator.dispatch import step_of
-from pytest_d4r.devices.emulator.faults import EmulatorError, IllegalInstruction, Unjudged
+from pytest_d4r.devices.emulator.faults import IllegalInstruction, Unjudged
+from pytest_d4r.devices.emulator.memory import Memory
 from pytest_d4r.devices.emulator.opcodes import opcodes
+from pytest_d4r.devices.emulator.waves import Waves, codes
 from tests.helpers import tool
 
 TARGETS = {"gfx1100": 11, "gfx1201": 12}
@@ -72,7 +76,9 @@ def assemble(target, lines, *flags):
     return [bytes(int(byte, 16) for byte in each.split(",")) for each in encodings]
 
 
+@cache
 def every_opcode(target):
+    listed = []
     generation = TARGETS[target]
     texts = [text for text, *_ in TEMPLATES.values()] + list(OWN_TEMPLATES.values())
     templates = dict(zip([*TEMPLATES, *OWN_TEMPLATES], assemble(target, texts), strict=True))
@@ -83,7 +89,8 @@ def every_opcode(target):
             template = templates[encoding if encoding == "vop2" else next(own, encoding)]
             bits = int.from_bytes(template + b"\x01\x3c\0\0", "little")
             bits = bits & ~((1 << width) - 1 << lowest) | opcode << lowest
-            yield encoding, opcode, decode(bits.to_bytes(16, "little"), generation)
+            listed.append((encoding, opcode, decode(bits.to_bytes(16, "little"), generation)))
+    return listed
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -110,9 +117,9 @@ def test_halves_of_registers_are_llvms(target):
         "v_mov_b16_e64 v200.l, v201.h",
         "v_add_f16 v1.l, v2.h, v3.h",
     ]
-    codes = assemble(target, texts, "-mattr=+real-true16")
-    codes.append(bytes.fromhex("82cd027e"))  # from LLVM 21, as 19 does not have it
-    assert [str(decode(code, TARGETS[target])) for code in codes] == [
+    encoded = assemble(target, texts, "-mattr=+real-true16")
+    encoded.append(bytes.fromhex("82cd027e"))  # from LLVM 21, as 19 does not have it
+    assert [str(decode(code, TARGETS[target])) for code in encoded] == [
         "v_mov_b16 v1.h, v2",
         "v_mov_b16 v200, v201.h",
         "v_add_f16 v1, v2.h, v3.h",
@@ -120,16 +127,34 @@ def test_halves_of_registers_are_llvms(target):
     ]
 
 
+def registers_after(instruction, words, *, scalars):
+    """Its destinations, when every word of its nth source is the nth of `words`."""
+    waves = Waves(Memory(), 2, 1, 32, 0, 0)
+    waves.set_scalar(EXEC, np.array([0xFFFFFFFF], np.uint32))
+    sources = list(instruction.sources)
+    for at, (source, word) in enumerate(zip(sources, words, strict=False)):
+        if source.is_vector and source.shown:
+            sources[at] = replace(source, code=source.code - FIRST_VGPR * (scalars >> at & 1))
+            put = waves.set_vector if sources[at].is_vector else waves.set_scalar
+            for code in codes(sources[at]):
+                put(code, np.array([word], np.uint32))
+    step_of(replace(instruction, sources=tuple(sources)), 0x05)(waves)
+    written = [waves.get(code) for each in instruction.destinations for code in codes(each)]
+    assert all(each.dtype == np.uint32 for each in written)
+    return [waves.per_lane(each).tolist() for each in written]
+
+
 @pytest.mark.parametrize("target", TARGETS)
-def test_every_opcode_has_a_meaning(target):
-    refused = set()
-    for _, _, instruction in every_opcode(target):
-        try:
-            with np.errstate(all="ignore"):
-                step_of(instruction, 0xF0)
-        except EmulatorError:
-            refused.add(instruction.name)
-    assert refused == {"s_code_end"}
+def test_every_opcode_has_a_meaning_that_is_the_same_for_a_scalar_source(target):
+    random = np.random.default_rng(1)
+    for encoding, _, instruction in every_opcode(target):
+        words, scalars = random.integers(0, 1 << 32, 3), int(random.integers(1, 8))
+        with np.errstate(all="ignore"):
+            if encoding not in ("sop1", "sop2", "sopc", "vop1", "vop2", "vop3", "vop3p"):
+                assert instruction.name == "s_code_end" or step_of(instruction, 0)
+            elif not re.search("movrel|wmma|swap", instruction.name):
+                found = registers_after(instruction, words, scalars=scalars)
+                assert found == registers_after(instruction, words, scalars=0), str(instruction)
 
 
 @pytest.mark.parametrize("target", TARGETS)

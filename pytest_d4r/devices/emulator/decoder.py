@@ -112,6 +112,11 @@ _DPP16_FIELDS = """src0=0:8 dpp=8:9 fetch_inactive=18:1 bound_ctrl=19:1 neg0=20:
     neg1=22:1 abs1=23:1 bank_mask=24:4 row_mask=28:4"""
 
 
+@cache
+def bits_of(type_: str) -> int:
+    return 32 if type_ == "mask" or type_.startswith("pk_") else int(type_.lstrip("biuf"))
+
+
 @dataclass(frozen=True)
 class Operand:
     """`high` chooses the upper half of a register. An operand that is not `shown` is implied."""
@@ -126,9 +131,7 @@ class Operand:
 
     @property
     def bits(self) -> int:
-        if self.type == "mask" or self.type.startswith("pk_"):
-            return 32
-        return int(self.type.lstrip("biuf"))
+        return bits_of(self.type)
 
     @property
     def words(self) -> int:
@@ -193,10 +196,7 @@ class Instruction:
 def decode(code: bytes, generation: int) -> Instruction:
     """The instruction that `code` starts with."""
     bits = int.from_bytes(code[:LONGEST], "little")
-    leading = f"{bits & 0xFFFFFFFF:032b}"
-    encodings = [*_ALU_ENCODINGS, *_MEMORY_ENCODINGS[generation], *_GRAPHICS_ENCODINGS]
-    found = next((each for each in encodings if re.match(each[1], leading)), None)
-    if not found:
+    if not (found := _encoding(bits >> 16 & 0xFFFF, generation)):
         raise IllegalInstruction(f"{bits & 0xFFFFFFFF:#010x} is no instruction")
     encoding, _, words, layout = found
     fields = _fields(bits, layout)
@@ -212,6 +212,12 @@ def decode(code: bytes, generation: int) -> Instruction:
     if instruction.size > len(code):
         raise IllegalInstruction("the code ends in the middle of an instruction")
     return instruction
+
+
+@cache
+def _encoding(leading: int, generation: int) -> tuple[str, str, int, str] | None:
+    encodings = [*_ALU_ENCODINGS, *_MEMORY_ENCODINGS[generation], *_GRAPHICS_ENCODINGS]
+    return next((each for each in encodings if re.match(each[1], f"{leading:016b}")), None)
 
 
 def _named(
@@ -293,6 +299,7 @@ def _dpp_fields(bare: Instruction, word: int) -> dict[str, int]:
     return fields
 
 
+@cache
 def _implied(word: str) -> Operand | None:
     if word.startswith("exec:"):
         return Operand(EXEC, word[5:], shown=False)
@@ -328,10 +335,10 @@ def _sources(
         elif word == "mask" and bare.encoding != "vop3":
             yield Operand(VCC, word, shown=bare.encoding != "vopd")
         else:
-            operand = Operand(bare[f"src{at}"], word, bare["literal"])
-            if bare.encoding != "vop3p":  # whose modifiers mean what each instruction says
-                negated, absolute = (bool(bare[name] >> at & 1) for name in ("neg", "abs"))
-                operand = replace(operand, negated=negated, absolute=absolute)
+            # The modifiers of VOP3P mean what each of its instructions says.
+            negated = bool(bare["neg"] >> at & 1) and bare.encoding != "vop3p"
+            absolute = bool(bare["abs"] >> at & 1)
+            operand = Operand(bare[f"src{at}"], word, bare["literal"], False, negated, absolute)
             yield _half(bare, operand, bool(bare["op_sel"] >> at & 1))
             at += 1
 
@@ -434,15 +441,21 @@ def _buffer(bare: Instruction) -> Instruction:
     return replace(bare, destinations=loaded, sources=sources)
 
 
+def coordinate_count(instruction: Instruction) -> int:
+    """The level of detail is the last, if there is one."""
+    if "resinfo" in instruction.name:
+        return 1
+    return DIMENSIONS[instruction["dim"]][1] + instruction.name.endswith(("_mip", "_l"))
+
+
 def _image(bare: Instruction) -> Instruction:
     """The sources are any data, each coordinate, the image, and any sampler."""
-    if bare["dim"] not in DIMENSIONS or any(bare[name] for name in ("a16", "r128", "tfe")):
+    if bare["dim"] not in DIMENSIONS or bare["r128"] or bare["tfe"]:
         raise Unjudged(
             f"the emulator does not run {bare.name} on cube maps or multisampled images, or with "
-            "a16, r128, tfe or lwe"
+            "r128, tfe or lwe"
         )
-    count = DIMENSIONS[bare["dim"]][1] + bare.name.endswith(("_mip", "_l"))
-    count = 1 if "resinfo" in bare.name else count
+    count = -(-coordinate_count(bare) // (1 + bare["a16"]))
     is_scattered = bare["nsa"] or bare.generation == 12
     numbers = [bare[f"addr{at}"] if is_scattered else bare["addr0"] + at for at in range(count)]
     channels = 4 if "gather" in bare.name else max(bare["dmask"].bit_count(), 1)
@@ -505,6 +518,6 @@ def _modifier_texts(instruction: Instruction) -> Iterator[str]:
         yield "glc" if instruction.generation == 11 else "th:TH_ATOMIC_RETURN"
     if "dmask" in instruction.fields:
         yield f"dmask:{instruction['dmask']:#x} dim:SQ_RSRC_IMG_{DIMENSIONS[instruction['dim']][0]}"
-    yield from (name for name in ("d16", "clamp") if instruction[name])
+    yield from (name for name in ("a16", "d16", "clamp") if instruction[name])
     if instruction["omod"]:
         yield ("mul:2", "mul:4", "div:2")[instruction["omod"] - 1]

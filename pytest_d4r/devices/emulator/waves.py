@@ -11,7 +11,7 @@ and an instruction may write a register that it has just read.
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import ml_dtypes
@@ -177,10 +177,10 @@ def split(values: Array) -> tuple[Array, Array]:
     return values.astype(np.uint32), (values >> 32).astype(np.uint32)
 
 
+@cache
 def dtype_of(type_: str) -> np.dtype[Any]:
     """Floats and packed pairs travel as their bits."""
-    bits = Operand(0, type_).bits
-    return np.dtype(f"{'i' if type_.startswith('i') else 'u'}{bits // 8}")
+    return np.dtype(f"{'i' if type_.startswith('i') else 'u'}{decoder.bits_of(type_) // 8}")
 
 
 def codes(operand: Operand) -> Sequence[int]:

@@ -9,7 +9,8 @@ reading and writing of operands, DPP, and the modifiers of a float's result.
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from functools import cache, partial
+from typing import Any
 
 import numpy as np
 
@@ -45,33 +46,37 @@ Step = Callable[[Waves], Transfer | None]
 Function = Callable[..., Any]  # from the sources to an array, or to a tuple of them
 StepRule = Callable[[Instruction, int], Step]
 FunctionRule = Callable[[Instruction, int], Function]
-_Rule = TypeVar("_Rule")
 
 
 class Family:
+    """The first pattern that matches a whole name has its rule."""
+
     def __init__(self) -> None:
-        self.steps: dict[str, StepRule] = {}
-        self.functions: dict[str, FunctionRule] = {}
+        self._steps: dict[str, StepRule] = {}
+        self._functions: dict[str, FunctionRule] = {}
+        self._step_rule = cache(partial(_matching, self._steps))
+        self._function_rule = cache(partial(_matching, self._functions))
 
     def runs(self, pattern: str) -> Callable[[StepRule], StepRule]:
-        return lambda rule: self.steps.setdefault(pattern, rule)
+        return lambda rule: self._steps.setdefault(pattern, rule)
 
     def computes(self, pattern: str) -> Callable[[FunctionRule], FunctionRule]:
-        return lambda rule: self.functions.setdefault(pattern, rule)
+        return lambda rule: self._functions.setdefault(pattern, rule)
 
     def computes_each(self, functions: dict[str, Function]) -> None:
         """For functions that need nothing from the instruction or the mode."""
         for pattern, function in functions.items():
-            self.functions[pattern] = _always(function)
+            self._functions[pattern] = _always(function)
 
     def function(self, instruction: Instruction, mode: int) -> Function | None:
-        rule = _matching(self.functions, instruction.name)
+        rule: FunctionRule | None = self._function_rule(instruction.name)
         return rule(instruction, mode) if rule else None
 
     def step(self, instruction: Instruction, mode: int) -> Step | None:
-        if rule := _matching(self.steps, instruction.name):
-            if has_dpp(instruction):
-                raise Unjudged("the emulator does not run this instruction with DPP")
+        rule: StepRule | None = self._step_rule(instruction.name)
+        if rule and has_dpp(instruction):
+            raise Unjudged("the emulator does not run this instruction with DPP")
+        if rule:
             return rule(instruction, mode)
         function = self.function(instruction, mode)
         return function and _computing(instruction, mode, function)
@@ -81,7 +86,7 @@ def _always(function: Function) -> FunctionRule:
     return lambda instruction, mode: function
 
 
-def _matching(rules: dict[str, _Rule], name: str) -> _Rule | None:
+def _matching(rules: dict[str, Any], name: str) -> Any:
     return next((rule for pattern, rule in rules.items() if re.fullmatch(pattern, name)), None)
 
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from pytest_d4r.devices.cpu.numerics.formats import F16, F32
-from pytest_d4r.devices.emulator.decoder import DIMENSIONS, Instruction
+from pytest_d4r.devices.emulator.decoder import DIMENSIONS, Instruction, coordinate_count
 from pytest_d4r.devices.emulator.faults import Unjudged
 from pytest_d4r.devices.emulator.floats import Arithmetic
 from pytest_d4r.devices.emulator.images import Buffer, Format, Image, Sampler
@@ -90,6 +90,16 @@ def _image(instruction: Instruction, words: list[int]) -> Image:
     return image
 
 
+def _coordinates(instruction: Instruction, waves: Waves, lanes: Array) -> list[Array]:
+    """As 32 bits each. With a16, a register holds two."""
+    given = instruction.sources["store" in instruction.name :]
+    words = [waves.get(source.code)[lanes] for source in given if source.is_vector]
+    if instruction["a16"]:
+        number = "float" if instruction.encoding == "sample" else "uint"
+        words = [_widened(number, word >> n) for word in words for n in (0, 16)]
+    return words[: coordinate_count(instruction)]
+
+
 def _locate(image: Image, lanes: Array, indices: Sequence[Array]) -> tuple[Array, Array]:
     """The lanes whose texels are in the image, and the addresses of those."""
     is_inside = np.ones(len(lanes), bool)
@@ -108,8 +118,7 @@ def _texels(waves: Waves, image: Image, lanes: Array, indices: Sequence[Array]) 
 
 
 def _fetching(instruction: Instruction, fetch: _Fetch) -> Step:
-    coordinates = [source.code for source in instruction.sources if source.is_vector]
-    descriptors = instruction.sources[len(coordinates) :]
+    descriptors = [source for source in instruction.sources if not source.is_vector]
     mask = 15 if "gather" in instruction.name else instruction["dmask"] or 1
     wanted = [at for at in range(4) if mask >> at & 1]
 
@@ -117,7 +126,7 @@ def _fetching(instruction: Instruction, fetch: _Fetch) -> Step:
         results = np.zeros((len(wanted) + 1, len(waves.threads)), np.uint32)
         for words, lanes in accesses.by_descriptor(waves, *descriptors):
             image = _image(instruction, words)
-            given = [waves.get(code)[lanes] for code in coordinates]
+            given = _coordinates(instruction, waves, lanes)
             channels = fetch(waves, image, words[8:], lanes, given)
             for result, at in zip(results, wanted, strict=False):
                 narrows = instruction["d16"] and not image.format.is_integer
@@ -156,7 +165,7 @@ def _describe(instruction: Instruction, mode: int) -> Step:
 
 @FAMILY.runs(r"image_store(_mip)?")
 def _store(instruction: Instruction, mode: int) -> Step:
-    stored, *coordinates, descriptor = instruction.sources
+    stored, *_, descriptor = instruction.sources
     count = (~instruction["dmask"] & (instruction["dmask"] + 1)).bit_length() - 1  # from x on
 
     def run(waves: Waves) -> None:
@@ -164,8 +173,8 @@ def _store(instruction: Instruction, mode: int) -> Step:
             image = _image(instruction, words)
             data = [waves.get(code) for code in codes(stored)]
             if instruction["d16"]:
-                data = [_widened(image.format, word >> n) for word in data for n in (0, 16)]
-            indices = [waves.get(each.code)[lanes] for each in coordinates]
+                data = [_widened(image.format.number, word >> n) for word in data for n in (0, 16)]
+            indices = _coordinates(instruction, waves, lanes)
             _write(
                 waves, image.format, image.swizzle, *_locate(image, lanes, indices), data[:count]
             )
@@ -173,9 +182,10 @@ def _store(instruction: Instruction, mode: int) -> Step:
     return run
 
 
-def _widened(format_: Format, word: Array) -> Array:
-    if format_.is_integer:
-        return word.astype(np.int16 if format_.number == "sint" else np.uint16).astype(np.uint32)
+def _widened(number: str, word: Array) -> Array:
+    """Its low half."""
+    if number.endswith("int"):
+        return word.astype(np.int16 if number == "sint" else np.uint16).astype(np.uint32)
     return Arithmetic(F32).convert(word.astype(np.uint16), Arithmetic(F16))
 
 
