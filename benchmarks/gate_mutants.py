@@ -23,7 +23,7 @@ import tomllib
 import warnings
 from collections import Counter, defaultdict
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from importlib.machinery import SourceFileLoader
 from itertools import product, zip_longest
 from pathlib import Path
@@ -36,7 +36,8 @@ from mutmut.mutation.mutators import mutation_operators
 ROOT = Path(__file__).resolve().parents[1]
 PACKAGE = ROOT / "pytest_d4r"
 TARGETS = sorted(PACKAGE.glob("judge/[a-z]*.py"))
-TESTS = sorted(ROOT.glob("tests/judge/test_*.py"))
+TESTS = sorted(f"tests.judge.{path.stem}" for path in ROOT.glob("tests/judge/test_*.py"))
+FRESH = ("pytest_d4r.judge", "tests.judge")
 JUDGED = Path(__file__).with_suffix(".toml")
 OPPOSITES = {"any": "all", "all": "any", "min": "max", "max": "min", "argmax": "argmin"}
 SAME_AS_WRAPPING = ("string.lower", "string.upper")
@@ -118,17 +119,20 @@ def mutants_of(path):
                 yield Mutant(path, function, lines, describe(text, source), source)
 
 
-def collect_tests():
-    """Each test with its parameters, by (its function, a number). None takes a fixture."""
+@cache
+def tests_of(module_name):
+    """Each test with its parameters, by its module, its function and a number.
+
+    One that takes a fixture is left out, as only pytest can call it.
+    """
     tests = {}
-    for path in TESTS:
-        module = importlib.import_module(".".join(path.relative_to(ROOT).with_suffix("").parts))
-        for name, function in vars(module).items():
-            if name.startswith("test_"):
-                axes = [_parameters(*mark.args) for mark in getattr(function, "pytestmark", ())]
-                for number, groups in enumerate(product(*axes)):
-                    keywords = {key: value for group in groups for key, value in group.items()}
-                    tests[name, number] = partial(function, **keywords)
+    for name, function in vars(importlib.import_module(module_name)).items():
+        if name.startswith("test_"):
+            marks = [m for m in getattr(function, "pytestmark", ()) if m.name == "parametrize"]
+            for number, groups in enumerate(product(*(_parameters(*mark.args) for mark in marks))):
+                keywords = {key: value for group in groups for key, value in group.items()}
+                if len(keywords) == function.__code__.co_argcount:
+                    tests[module_name, name, number] = partial(function, **keywords)
     return tests
 
 
@@ -138,9 +142,9 @@ def _parameters(names, rows):
     return [dict(zip(names, row, strict=True)) for row in rows]
 
 
-def trace_tests(tests):
+def trace_tests(tests, paths):
     """Runs them on the sound code. By file and line, the tests that reach it; and their times."""
-    files = set(map(str, TARGETS))
+    files = set(map(str, paths))
     reached = defaultdict(set)
     seconds = {}
 
@@ -165,7 +169,7 @@ def in_turns(names, seconds):
     """The fastest case of every test function, then the second fastest of each, and so on."""
     by_function = defaultdict(list)
     for name in sorted(names, key=seconds.get):
-        by_function[name[0]].append(name)
+        by_function[name[:2]].append(name)
     turns = [name for turn in zip_longest(*by_function.values()) for name in turn if name]
     return sorted(turns, key=lambda name: seconds[name] > SLOW)
 
@@ -181,10 +185,10 @@ def code_named(code, qualified_name):
 
 
 class Bench:
-    def __init__(self, budget):
+    def __init__(self, budget, paths):
         self.budget = budget
-        self.tests = collect_tests()
-        self.reached, self.seconds = trace_tests(self.tests)
+        tests = {name: test for module in TESTS for name, test in tests_of(module).items()}
+        self.reached, self.seconds = trace_tests(tests, paths)
         self.killers = defaultdict(list)  # by function, the latest first
         self.functions = {
             (each.__code__.co_filename, each.__code__.co_qualname): each
@@ -204,39 +208,42 @@ class Bench:
         names = set().union(*(self.reached[file, line] for line in mutant.lines))
         if not names:
             names = set().union(*(each for at, each in self.reached.items() if at[0] == file))
+        names = names or set(self.seconds)  # for a file that has only declarations
         likely = [name for name in self.killers[file, mutant.function] if name in names]
         return list(dict.fromkeys([*likely[:4], *in_turns(names, self.seconds)]))
 
     def plant(self, mutant):
-        """Gives the tests, which now reach the mutant."""
         code = compile(mutant.source, str(mutant.path), "exec")
         if mutant.function:
             function = self.functions[str(mutant.path), mutant.function]
             mutated = code_named(code, mutant.function)
             function.__code__ = mutated
-            return self.tests
+            return
+        # Code that runs on import needs a fresh judge. Each test's module follows when it is due.
+        tests_of.cache_clear()
         for name in list(sys.modules):
-            if name.startswith(("pytest_d4r", "tests")) and name != "tests.judge.oracle":
+            if name.startswith(FRESH) and name != "tests.judge.oracle":
                 del sys.modules[name]
         get_code = SourceFileLoader.get_code
         SourceFileLoader.get_code = lambda loader, name: (
             code if loader.path == str(mutant.path) else get_code(loader, name)
         )
-        return None
 
     def try_tests(self, mutant, order):
         """In the fork. 0 if it survives, and else 1 more than the killer's place, or 250."""
-        tests = self.plant(mutant)
+        self.plant(mutant)
         place = 249
         try:
-            tests = tests or collect_tests()
+            importlib.import_module(f"pytest_d4r.judge.{mutant.path.stem}")
             deadline = time.process_time() + self.budget
             for place, name in enumerate(order):  # noqa: B007
                 if time.process_time() + self.seconds[name] > deadline:
                     continue
+                test = tests_of(name[0])[name]
                 # A loop that never ends is a failure too.
-                signal.setitimer(signal.ITIMER_PROF, 1 + 4 * self.seconds[name])
-                tests[name]()
+                signal.setitimer(signal.ITIMER_PROF, 0.5 + 4 * self.seconds[name])
+                test()
+                signal.setitimer(signal.ITIMER_PROF, 0)
         except BaseException:
             return 1 + min(place, 249)
         return 0
@@ -274,7 +281,7 @@ def main():
     parser.add_argument("modules", nargs="*", help="such as metrics; all by default")
     parser.add_argument("--all", action="store_true", help="try the explained survivors too")
     parser.add_argument("--only", type=Path, help="try only those that an earlier output lists")
-    parser.add_argument("--seconds", type=float, default=10, help="of tests, for each mutant")
+    parser.add_argument("--seconds", type=float, default=3, help="of tests, for each mutant")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     options = parser.parse_args()
     judged = {
@@ -289,10 +296,10 @@ def main():
         listed = options.only.read_text()
         mutants = [mutant for mutant in mutants if f" {mutant.key}\n" in listed]
     warnings.simplefilter("ignore")
-    bench = Bench(options.seconds)
+    bench = Bench(options.seconds, paths)
     # If these died, a broken bench would be counting every mutant as killed.
-    for function in ("", "outcome"):
-        path = PACKAGE / "judge" / "outcome.py"
+    for function in ("", mutants[-1].function):
+        path = mutants[-1].path
         if not bench.survives(Mutant(path, function, range(1), "", path.read_text())):
             sys.exit("the tests fail in a fork of the sound code")
     tried = [mutant for mutant in mutants if options.all or mutant.key not in judged]

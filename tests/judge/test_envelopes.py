@@ -5,16 +5,18 @@ import tomllib
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import pytest
 import tomli_w
 
-from pytest_d4r.errors import InputError
+from pytest_d4r.errors import InputError, UsageError
 from pytest_d4r.judge.envelopes import (
     Envelope,
     EnvelopeFolder,
     changed_limits,
+    envelope_stem,
     parse_envelope,
     read_envelope,
 )
@@ -207,6 +209,8 @@ def test_an_update_lists_each_limit_that_it_changes():
     first = {row[1]: row[2:] for row in changed_limits(None, old)}
     assert (first["far"], first["max_ulp"]) == (("none", "1"), ("none", "2"))
     assert "nan" not in first
+    untyped = Envelope.around(Scene([Span(None, [1])]).compare([[2]]))
+    assert [row[1] for row in changed_limits(None, untyped)] == ["bits"]
     assert "far" not in {row[1] for row in changed_limits(None, F32.around({0: 2**20 + 1}))}
 
 
@@ -228,7 +232,8 @@ def test_a_file_is_found_by_its_launch_and_profile_and_names_its_source():
     assert folder.possible_name(F32.scene.launch, "cuda") == ""
     assert folder.source_of(name) == "captures/one"
     assert folder.source_of("cpu/damaged-1.envelope") == ""
-    assert EnvelopeFolder(Path(), dict([revised(envelope)])).source_of(name) == ""
+    first = EnvelopeFolder(Path(), {}).revised(F32.scene.launch, "cpu", envelope)
+    assert EnvelopeFolder(Path(), dict([first])).source_of(name) == ""
 
 
 def test_a_file_goes_with_its_last_limit_unless_it_has_a_comment():
@@ -268,6 +273,7 @@ def test_a_cut_does_not_widen_the_bands_that_an_edited_file_has_at_its_end():
     [
         ("version = 3", "version = 4", "version: 4 is newer"),
         ("count = 1", "count = 2", "count: the file has 1 output. Is it cut off?"),
+        ("count = 1", "count", "is not valid TOML"),
         ("far =", "farr =", "outputs.alloc-0.farr: unknown key"),
         ("nan = 0\n", "", "outputs.alloc-0.nan: missing. Add it."),
         ("nan = 0", "nan = nan", "outputs.alloc-0.nan: a limit of nan would let everything"),
@@ -280,7 +286,7 @@ def test_a_damaged_file_is_refused_with_the_place_and_the_way_on(old, new, words
     text = re.sub(r"1\.001e-30", "1e-30", text)
     with pytest.raises(InputError) as caught:
         EnvelopeFolder(Path("in"), {name: text.replace(old, new)}).read(name)
-    assert f"in/{name}: {words}" in str(caught.value)
+    assert re.match(f"in/{name}:? {re.escape(words)}", str(caught.value))
     assert "Restore it, or delete it and bless again." in str(caught.value)
 
 
@@ -288,4 +294,31 @@ def test_a_pin_from_a_json_report_spells_its_infinities():
     envelope = Envelope.around(Scene([Image(1, [5, 5], width=2)]).compare([[5, UNWRITTEN]]))
     _, tables = stored_envelope(envelope)
     tables["outputs"]["surface-0"]["psnr"] = "inf"
-    assert parse_envelope(tables | {"verdict": "regressed"}, Place("a test")) == envelope
+    pin = tables | {"verdict": "regressed", "masks": {"surface-0": "abc"}}
+    assert parse_envelope(pin, Place("a test")) == replace(envelope, masks=pin["masks"])
+    tables["outputs"]["surface-0"] |= {"psnr": "-inf", "max_ulp": 2**60 + 1}
+    limits = parse_envelope(tables, Place("a test")).outputs["surface-0"].limits
+    assert (limits["psnr"], limits["max_ulp"]) == (-np.inf, 2**60 + 1)
+
+
+def test_a_pin_needs_only_its_count():
+    assert parse_envelope({"count": 0}, Place("a test")) == Envelope((), {})
+    with pytest.raises(InputError, match=r"^a test: count: missing"):
+        parse_envelope({}, Place("a test"))
+
+
+def test_a_long_kernel_name_is_cut_where_released_files_have_it():
+    stem = envelope_stem("k" * 300, 7, "cpu")
+    assert (len(stem), stem[-7:]) == (len("cpu/") + 127 + 7, "-000007")
+
+
+def test_a_text_is_written_and_an_empty_one_removes_its_file():
+    with TemporaryDirectory() as scratch:
+        folder = EnvelopeFolder(Path(scratch), {})
+        folder.write("cpu/a.envelope", "text")
+        assert Path(scratch, "cpu/a.envelope").read_text() == "text"
+        with pytest.raises(UsageError, match=r"^cannot remove .*cpu: (?!None)"):
+            folder.write("cpu", "")
+        for _ in range(2):
+            folder.write("cpu/a.envelope", "")
+        assert not Path(scratch, "cpu/a.envelope").exists()

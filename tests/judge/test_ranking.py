@@ -1,10 +1,12 @@
 """The one measure of a failure, and the order that it gives."""
 
+import math
 from dataclasses import replace
 from itertools import pairwise
 
 import pytest
 
+from pytest_d4r.judge.differences import MovementResult
 from pytest_d4r.judge.movement import movement_results
 from pytest_d4r.judge.outputs import output_results
 from pytest_d4r.judge.ranking import Measure, measure_of, ranked_outputs, worst_first
@@ -57,6 +59,7 @@ def test_a_replay_ranks_by_how_much_is_wrong_beside_its_own_size():
         replayed([HUGE - 1, ONE, ONE, ONE]),
         replayed([0x80000000, 0x80000000], scene=Scene([Span("f32", [0, 0], [7, 7])])),
         replayed([0x80000000, 0], scene=Scene([Span("f32", [0, 0], [7, 7])])),
+        result(state=""),  # a test's own assert
         result(state="unproven"),
         result(state="error", outcome="xfailed"),
         replayed([7] * 4, outcome="passed", state="within"),
@@ -92,41 +95,57 @@ def test_equal_failures_keep_the_order_of_their_ids():
     assert worst_first(result("a")) < worst_first(result("b"))
 
 
+RIGHT = FLOATS.right[0]
+UNTYPED = Scene([Span(None, [1, 2])])
+TOLERANT = Scene([Span("u8", [8, 8], allowance=Allowance(abs=1))])
+# The first element is changed by nobody, and the next three by the capture or one side alone.
+SPARSE = Scene([Span("u8", [7, 4, 7, 7, 8], before=[7] * 5)])
+# Its tolerance reaches further above 1.0 than below it, so a rise can shorten the distance.
+LOPSIDED = Scene([Span("f32", [ONE, ONE], allowance=Allowance(ulp=2))])
+
+
 @pytest.mark.parametrize(
-    ("found", "words"),
+    ("scene", "new", "old", "words"),
     [
-        (replayed(FLOATS.right[0]), "none wrong"),
-        (replayed([HUGE, HALF, 0, ONE]), "50% wrong by 75%"),
-        (replayed([HUGE, ONE + 1, ONE, ONE]), "25% wrong by 1.2e-07"),
-        (replayed([HUGE, ONE + 839, ONE, ONE]), "25% wrong by 0.01%"),
-        (replayed([HUGE, NAN, HALF, ONE]), "50% wrong (non-finite)"),
-        (replayed([7] * 4), "100% wrong (unwritten)"),
-        (replayed([8, UNWRITTEN, UNWRITTEN, 8], scene=SURFACE), "25% wrong (unwritten)"),
-        (replayed([1, 3], scene=Scene([Span(None, [1, 2])])), "50% wrong (no type)"),
-        (replayed([NAN + 1], scene=Scene([Span("f32", [NAN])])), "100% wrong by bits only"),
-        (
-            replayed([9, 12], scene=Scene([Span("u8", [8, 8], allowance=Allowance(abs=1))])),
-            "50% wrong by 50%",
-        ),
-        (replayed([9], scene=Scene([Span("u8", [8], allowance=Allowance(abs=1))])), "none wrong"),
-        (replayed([HUGE, 0, ONE, HALF], old=[HUGE, HALF, 0, HALF]), "25% wrong by 50%"),
-        (replayed([HUGE, ONE, ONE, ONE], old=[HUGE, NAN, 0, HALF]), "none wrong"),
-        (replayed([HUGE, NAN, ONE, ONE], old=FLOATS.right[0]), "25% wrong (non-finite)"),
-        (replayed([HUGE, NAN + 1, HALF, ONE], old=[HUGE, NAN, ONE, ONE]), "25% wrong by 50%"),
-        (replayed([7] * 4, old=FLOATS.right[0]), "100% wrong (unwritten)"),
-        (replayed([0, 0, 0, 0], old=[8, 8, 0, 8], scene=SURFACE), "75% wrong by 100%"),
-        (replayed([1, 3], old=[1, 2], scene=Scene([Span(None, [1, 2])])), "50% wrong (no type)"),
-        # Of the five, one is changed by nobody, and one each by the capture or a side alone.
-        (
-            replayed(
-                [0, 0, 0, 4, 8], old=[0, 0, 4, 0, 8], scene=Scene([Span("u8", [0, 4, 0, 0, 8])])
-            ),
-            "25% wrong by 100%",
-        ),
+        (FLOATS, RIGHT, None, "none wrong"),
+        (FLOATS, [HUGE, HALF, 0, ONE], None, "50% wrong by 75%"),
+        (FLOATS, [HUGE, ONE + 1, ONE, ONE], None, "25% wrong by 1.2e-07"),
+        (FLOATS, [HUGE, ONE + 839, ONE, ONE], None, "25% wrong by 0.01%"),
+        (FLOATS, [HUGE, NAN, HALF, ONE], None, "50% wrong (non-finite)"),
+        (FLOATS, [7] * 4, None, "100% wrong (unwritten)"),
+        (SURFACE, [8, UNWRITTEN, UNWRITTEN, 8], None, "25% wrong (unwritten)"),
+        (UNTYPED, [1, 3], None, "50% wrong (no type)"),
+        (Scene([Span("f32", [NAN])]), [NAN + 1], None, "100% wrong by bits only"),
+        (TOLERANT, [9, 12], None, "50% wrong by 50%"),
+        (TOLERANT, [9, 8], None, "none wrong"),
+        (SPARSE, [7, 2, 7, 7, 8], None, "50% wrong by 50%"),
+        (FLOATS, [HUGE, 0, ONE, HALF], [HUGE, HALF, 0, HALF], "25% wrong by 50%"),
+        (FLOATS, RIGHT, [HUGE, NAN, 0, HALF], "none wrong"),
+        (FLOATS, [HUGE, NAN, HALF, ONE], RIGHT, "50% wrong (non-finite)"),
+        (FLOATS, [HUGE, NAN + 1, HALF, ONE], [HUGE, NAN, ONE, ONE], "25% wrong by 50%"),
+        (FLOATS, [7] * 4, RIGHT, "100% wrong (unwritten)"),
+        (SURFACE, [0, 0, 0, 0], [8, 8, 0, 8], "75% wrong by 100%"),
+        (SURFACE, [8, 8, UNWRITTEN, 8], [8, 8, 0, 8], "25% wrong (unwritten)"),
+        (UNTYPED, [1, 3], [1, 2], "50% wrong (no type)"),
+        (SPARSE, [7, 7, 7, 14, 8], [7, 7, 4, 7, 8], "25% wrong by 100%"),
+        (LOPSIDED, [ONE - 3, ONE], [ONE + 2, ONE], "50% wrong by bits only"),
     ],
 )
-def test_the_measure_reads_as_a_share_and_a_size(found, words):
-    assert str(measure_of(ranked_outputs(found))) == words
+def test_the_measure_reads_as_a_share_and_a_size(scene, new, old, words):
+    assert str(measure_of(ranked_outputs(replayed(new, old, scene)))) == words
+
+
+def test_what_was_not_measured_is_zero_in_a_report():
+    (partly,) = replayed([8, UNWRITTEN, 0, 8], scene=SURFACE).outputs
+    figures = "differing measured max_abs max_ulp nan inf nonfinite psnr written total"
+    assert [getattr(partly, name) for name in figures.split()] == [0] * 7 + [math.inf, 3, 4]
+    (allowed,) = replayed([9, 8], scene=TOLERANT).outputs
+    assert (allowed.written, allowed.total) == (None, None)
+    closer = replayed(RIGHT, [7] * 4).movements[0]
+    of_an_old_report = MovementResult("key", "title", 1, 0, 0, 0, 0, "")
+    for each in (allowed, closer, of_an_old_report):
+        assert (each.wrong_share, each.relative_error, each.flaw) == (0, 0, "")
+    assert replayed([7, 7, 7, HALF], [7, 7, 7, ONE]).movements[0].flaw == ""
 
 
 def test_an_output_that_is_nearly_right_does_not_thin_out_a_wrong_one():
@@ -135,8 +154,10 @@ def test_an_output_that_is_nearly_right_does_not_thin_out_a_wrong_one():
     assert measure_of(outputs) == measure_of(outputs[::-1]) == Measure(1, 0.5)
 
 
-def test_no_measure_leaves_its_cells_empty():
-    assert Measure().cells == ("", "")
+def test_a_table_has_percentages_down_to_a_hundredth_and_no_cells_for_no_measure():
+    assert Measure(1e-4, 9e-5).cells == ("0.01%", "9.0e-05")
+    assert measure_of([]) == (0, 0, "")
+    assert measure_of([]).cells == ("", "")
 
 
 @pytest.mark.parametrize("old", [None, [1, 2]])
