@@ -26,13 +26,15 @@ def run(parsed: argparse.Namespace) -> int:
     if len(entries) < len(capture.entries):
         raise UsageError(f"{parsed.capture} is one launch. Name its capture, {capture.root}.")
     refuse_overlap(parsed.outdir, [capture.root])
-    totals = pack(capture.store, parsed.outdir)
+    totals = pack(capture, parsed.outdir)
     packed = parsed.outdir / PACK_NAME
     print(
         f"packed {counted(len(entries), 'launch')} "
         f"({counted(totals.files, 'file')}, {counted(totals.size, 'byte')}) "
         f"in {packed} ({packed.stat().st_size:,} bytes)"
     )
+    if totals.left_out:
+        print(printable(f"left out, as no launch needs it: {listing(totals.left_out, 20)}"))
     if (capture.root / PACK_NAME).is_file():
         beside = sorted(set(os.listdir(capture.root)) - {PACK_NAME, MARKER})
         if beside:

@@ -13,9 +13,10 @@ from pytest_d4r.model.consistency import inconsistencies
 from pytest_d4r.sources.capture.d4r_layout import check_shape
 from pytest_d4r.sources.capture.folder import RECORDER
 from pytest_d4r.sources.capture.own_layout import LaunchWriter, folder_of
-from pytest_d4r.sources.capture.recording import bare_launch
+from pytest_d4r.sources.capture.recording import bare_launch, shareable
 from pytest_d4r.sources.pack.writer import PackWriter
 from pytest_d4r.support.cxx import demangle
+from pytest_d4r.support.sharing import without_paths
 
 MEGABYTE = 10**6
 NOT_REPLAYED = "`d4r capture` was stopped before it had replayed this launch. Capture it again"
@@ -98,7 +99,7 @@ class Recorder:
         self.keep(replace(launch, unproven=f"{reason} {limit}. Raise --max-mb"), origin)
 
     def keep(self, launch: Launch, origin: LaunchSite, seconds: float = 0) -> None:
-        launch = _as_written(launch)
+        launch = shareable(_as_written(launch))
         with self._lock:
             try:
                 if not self.kept:
@@ -124,7 +125,7 @@ class Recorder:
 
     def settle(self, kept: Kept, launch: Launch, mark: str) -> None:
         """Replaces `NOT_REPLAYED` with what the replay showed."""
-        self._writer.mark(launch, mark)
+        self._writer.mark(launch, without_paths(mark))
         self._pack.commit()
         kept.mark = mark
 
@@ -134,7 +135,7 @@ class Recorder:
 
     def _describe(self, facts: dict[str, str]) -> None:
         self._provenance |= facts
-        self._writer.describe(self._provenance)
+        self._writer.describe(without_paths(self._provenance))
 
 
 def _as_written(launch: Launch) -> Launch:

@@ -151,13 +151,14 @@ class Summary:
 
     def _write_reports(self) -> None:
         paths = self._reports.paths
-        if failed := write_reports(paths, self._conclude(), self._gallery):
+        root = self._host.settings.root
+        if failed := write_reports(paths, self._conclude(), self._gallery, root):
             # The run has now failed, and the reports that were written must say so too.
             self._add_troubles(*failed.values())
             again = {
                 n: path for n, path in paths.items() if n not in failed and is_plain_file(path)
             }
-            write_reports(again, self._conclude(), self._gallery)
+            write_reports(again, self._conclude(), self._gallery, root)
 
     def _conclude(self) -> Report:
         self._conclusion = conclude(self._host.request.asked, self._results, self._ending)

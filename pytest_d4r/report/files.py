@@ -16,6 +16,7 @@ from pytest_d4r.report.page import to_html
 from pytest_d4r.support import limits
 from pytest_d4r.support.files import user_path, write_output
 from pytest_d4r.support.outputs import Output, is_plain_file
+from pytest_d4r.support.sharing import without_paths
 from pytest_d4r.support.text import read_text
 
 
@@ -43,8 +44,15 @@ _UNFINISHED = Report(
 )
 
 
-def write_reports(paths: Mapping[str, Path], report: Report, gallery: Gallery) -> dict[str, str]:
-    """`paths` is by option. Returns the same for why a report could not be written."""
+def write_reports(
+    paths: Mapping[str, Path], report: Report, gallery: Gallery, root: Path | None = None
+) -> dict[str, str]:
+    """`paths` is by option. Returns the same for why a report could not be written.
+
+    People share reports, so each path in one is spelled from `root`, or from the working folder.
+    """
+    if paths:
+        report = without_paths(report, root)
     troubles = {}
     for name, path in paths.items():
         try:

@@ -1,6 +1,5 @@
 """A case is a launch that has not been read yet. Collecting makes cases; running loads them."""
 
-import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -35,7 +34,7 @@ from pytest_d4r.sources.capture.reader import (
     Supplies,
     check_surface_reads,
 )
-from pytest_d4r.sources.capture.store import FolderStore
+from pytest_d4r.sources.capture.store import file_blob
 from pytest_d4r.support import limits
 from pytest_d4r.support.files import safe_name, user_path
 from pytest_d4r.support.sources import is_source
@@ -254,8 +253,7 @@ def _texture(text: str) -> tuple[int, tuple[ImageShape, Blob]]:
         raise UsageError(f"--d4r-tex takes OFFSET=FILE:W:H, not {text!r}")
     offset, file, width, height = match.groups()
     shape = image_shape(int(width), int(height), channels=4, code=RGBA32F.code, place="--d4r-tex")
-    folder, name = os.path.split(file)
-    blob = FolderStore(Path(folder)).blob(name)
+    blob = file_blob(Path(file))
     if not blob or blob.size != shape.size:
         found = f"has {counted(blob.size, 'byte')}" if blob else "does not exist"
         raise InputError(f"--d4r-tex: {file} {found}, and {shape} takes {shape.size:,} bytes")

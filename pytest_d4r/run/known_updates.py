@@ -1,5 +1,6 @@
 """Brings a file of known failures up to date with a run's JSON report."""
 
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +10,7 @@ from pytest_d4r.judge.evidence import KnownFailure
 from pytest_d4r.judge.known_failures import KIND, VERSION, KnownFailures, parse_pin, pin_to_plain
 from pytest_d4r.judge.words import FAILING_STATES, State
 from pytest_d4r.report.merging import read_report
-from pytest_d4r.support.files import write_output
+from pytest_d4r.support.files import user_path, write_output
 from pytest_d4r.support.outputs import refuse_inside
 from pytest_d4r.support.tables import Table
 from pytest_d4r.support.text import read_text
@@ -37,7 +38,8 @@ def update_known_failures(path: Path, report: Path, pattern: str = "") -> ListCh
     else:
         text = f"version = {VERSION}"
         sources = {result.text("source", "") for result in run.tables("results")}
-        refuse_inside(path, map(Path, filter(None, sources)), "the list")
+        places = [user_path(os.path.expandvars(each), Path()) for each in sources if each]
+        refuse_inside(path, places, "the list")
     root = Table.parse(text, path)
     known = KnownFailures.parse(root)
     tables = {key: dict(table) for key, table in root.table("profiles").data.items()}

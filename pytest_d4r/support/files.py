@@ -40,6 +40,14 @@ def read_bytes(path: Path, limit: int = limits.TEXT_BYTES) -> bytes:
     return data
 
 
+def plain_size(path: Path) -> int:
+    """Call it before opening a stranger's file: a pipe would hang, and a device has no end."""
+    status = path.stat()
+    if not stat.S_ISREG(status.st_mode):
+        raise InputError(f"{path} is not a plain file")
+    return status.st_size
+
+
 def reason(error: Exception) -> str:
     return getattr(error, "strerror", None) or str(error)
 

@@ -69,9 +69,9 @@ def test_stray_bytes_and_files_change_nothing(capture):
 
 def test_a_linked_read_only_capture_with_accents_replays(capture):
     moved = capture.rename("déjà vu [1]")
-    samples.dump(moved, 999, 16).rename("elsewhere.bin")
+    samples.dump(moved, 999, 16).rename(moved / "elsewhere.bin")
     (moved / "dump" / "launch-999-mix_kernel-arg016-surface-8x4x1-fmt32.bin").symlink_to(
-        Path("elsewhere.bin").absolute()
+        "../elsewhere.bin"
     )
     for path in (moved, *moved.rglob("*")):
         path.chmod(0o555)

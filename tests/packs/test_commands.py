@@ -6,10 +6,12 @@ from pathlib import Path
 
 import pytest
 
+from pytest_d4r.sources.capture.folder import Capture
 from pytest_d4r.sources.pack.writer import PackWriter
 from tests import samples
-from tests.helpers import ROOT, contents, d4r, flip_bit, run_pytest
+from tests.helpers import ROOT, contents, d4r, edit, flip_bit, run_pytest
 
+CPU = "--d4r-device=cpu"
 PACK = Path("packed/capture.d4rpack")
 
 
@@ -18,16 +20,43 @@ def tree(folder):
 
 
 def test_unpacking_gives_the_same_files_back(capture):
-    (capture / "notes" / "empty").mkdir(parents=True)
-    (capture / "notes" / ".häßlich").write_bytes(b"")
-    (capture / "long.bin").write_bytes(os.urandom(1_100_000))
-    os.link(capture / "long.bin", capture / "twin.bin")
+    shutil.rmtree(capture / "run")
+    (capture / "replay/replay-000005-cut_off").mkdir()
+    first, second, *_ = capture.glob("replay/*/alloc-0.bin")
+    first.write_bytes(os.urandom(1_100_000))
+    second.unlink()
+    os.link(first, second)
     before = tree(capture)
-    d4r("pack", capture, "packed").expect(0, "packed 4 launches")
+    d4r("pack", capture, "packed").expect(0, "packed 5 launches")
     d4r("unpack", "packed", "back").expect(0, f"unpacked {len(before[0])} files")
     assert tree(Path("back")) == tree(capture) == before
     d4r("pack", "back", "again").expect(0)
     assert contents(Path("again")) == contents(PACK.parent)
+
+
+def test_a_pack_holds_only_what_its_launches_need(capture):
+    private = [".env", ".git/config", "dump/notes.txt", "replay/replay-000999-mix_kernel/core"]
+    for name in private:
+        (capture / name).parent.mkdir(exist_ok=True)
+        (capture / name).write_text("SECRET")
+    (capture / "modules/unused.ptx").write_text(samples.numbered_module(1, "SECRET"))
+    log = capture / "run/run.log"
+    log.write_text(f"loading {Path.home()}/SECRET\n{log.read_text()}")
+    named = ".env, .git, dump/notes.txt, modules/unused.ptx, replay/replay-000999-mix_kernel/core"
+    d4r("pack", capture, "packed").expect(0, f"left out, as no launch needs it: {named}")
+    d4r("unpack", "packed", "back").expect(0)
+    assert not any(b"SECRET" in data for data in contents(Path("back")).values())
+    # Only the log's wrapping sampler gives these outputs.
+    assert set(run_pytest("--d4r-capture=packed", CPU).expect(0).states.values()) == {"identical"}
+
+
+def test_a_packs_log_keeps_the_size_of_a_linear_texture(capture):
+    linear = "d4rRegisterLinearTexture object=0x5 8x4 pitch=64\nlaunch[999]"
+    edit(capture / "run/run.log", "launch[999]", linear)
+    d4r("pack", capture, "packed").expect(0)
+    handles = Capture(PACK.parent).texture_handles(None)
+    assert handles == Capture(capture).texture_handles(None)
+    assert (handles[999][5]["size"], "size" in handles[1000][5]) == ("8x4", False)
 
 
 def test_a_pack_of_version_1_is_unpacked_and_brought_up_to_date():
@@ -37,6 +66,9 @@ def test_a_pack_of_version_1_is_unpacked_and_brought_up_to_date():
     shutil.move(PACK, "renamed.bin")
     d4r("unpack", "renamed.bin", "new").expect(0)
     assert Path("renamed.bin").read_bytes().startswith(b"d4rpack\n\2\0\0\0")
+    assert Capture(Path("new")).texture_handles(None) == Capture(Path("old")).texture_handles(None)
+    for folder in ("new", "old"):
+        shutil.rmtree(f"{folder}/run")
     assert contents(Path("new")) == contents(Path("old"))
     assert contents(Path("old/dump")) == contents(released / "folder" / "dump")
 
@@ -92,27 +124,23 @@ def test_a_pack_of_an_edited_recording_is_not_deleted_by_a_new_recording(capture
     assert contents(Path(".packed.kept-1")) == before
 
 
-def test_links_are_followed_and_named_if_they_lead_out(capture):
-    shutil.move(capture / "modules", "elsewhere")
-    (capture / "modules").symlink_to(Path("elsewhere").absolute())
-    d4r("pack", capture, "packed").expect(0, "modules leads out of the capture")
-    d4r("unpack", PACK, "back").expect(0)
-    assert Path("back/modules/sample.ptx").read_text() == samples.MODULE
-
-
 @pytest.mark.parametrize(
     ("make", "phrase"),
     [
-        (lambda path: path.symlink_to(path.parent), "a link to a folder that holds it"),
         (lambda path: path.symlink_to("nowhere"), "a link that leads nowhere"),
         (os.mkfifo, "is not a plain file"),
         (lambda path: path.write_text("version https://git-lfs.github.com/"), "git lfs pull"),
-        (lambda path: path.with_name("a\\b").touch(), "Rename it"),
     ],
 )
 def test_what_cannot_be_packed_is_named(capture, make, phrase):
-    make(capture / "odd")
+    make(capture / "replay/replay-000999-mix_kernel/alloc-7.bin")
     d4r("pack", capture, "packed").expect(2, phrase)
+    assert os.listdir() == ["capture"]
+
+
+def test_a_name_that_no_pack_can_hold_is_refused(capture):
+    (capture / "modules/sample.ptx").rename(capture / "modules/a\\b.ptx")
+    d4r("pack", capture, "packed").expect(2)
     assert os.listdir() == ["capture"]
 
 

@@ -12,13 +12,18 @@ from pytest_d4r.support import outputs
 from tests.helpers import d4r
 
 OLD = "### d4r passed, last week"
+OLD_REPORTS = {
+    "markdown": OLD,
+    "json": '{"version": 1, "pytest_d4r": "last week"}',
+    "html": "<!doctype html><title>d4r report</title>last week",
+    files.JUNIT: '<?xml version="1.0"?><testsuites name="last week"/>',
+}
 
 
 def test_each_old_report_is_written_over_once(monkeypatch):
     paths = {name: Path(f"old.{name}") for name in ("json", "markdown", "html", files.JUNIT)}
-    for path in paths.values():
-        path.write_text(OLD)
-    paths[files.JUNIT].write_text('<?xml version="1.0"?><testsuites name="last week"/>')
+    for name, path in paths.items():
+        path.write_text(OLD_REPORTS[name])
     write = mock.Mock(wraps=files.write_output)
     monkeypatch.setattr(outputs, "write_output", write)
     outputs.blank_old(files.report_outputs(paths))
@@ -31,8 +36,8 @@ def test_each_old_report_is_written_over_once(monkeypatch):
 
 def test_a_report_that_cannot_be_blanked_keeps_no_other(monkeypatch):
     paths = {"json": Path("locked.json"), "markdown": Path("old.md")}
-    for path in paths.values():
-        path.write_text(OLD)
+    for name, path in paths.items():
+        path.write_text(OLD_REPORTS[name])
     # Root may write to any file, whatever its mode.
     monkeypatch.setattr(os, "access", lambda path, _: "locked" not in str(path))
     with pytest.raises(UsageError, match=r"locked\.json"):

@@ -121,3 +121,18 @@ def test_an_output_in_an_input_is_refused(output):
     refuse_inside(Path("in-2/a"), inputs, "--d4r-json")
     with pytest.raises(UsageError, match=r"--d4r-json: .* the input"):
         refuse_inside(Path(output), inputs, "--d4r-json")
+
+
+def test_a_folder_is_back_in_place_after_a_stop_between_the_renames(monkeypatch):
+    def stop_at_the_new_one(source, target, real=os.replace):
+        if str(source).endswith(".partial"):
+            assert Path(".folder.kept-1/old").exists()  # where a kill would leave it
+            raise KeyboardInterrupt
+        real(source, target)
+
+    Path("folder").mkdir()
+    Path("folder/old").touch()
+    monkeypatch.setattr(os, "replace", stop_at_the_new_one)
+    with pytest.raises(KeyboardInterrupt), staged_folder(Path("folder")) as staged:
+        (staged / "new").touch()
+    assert list(contents(Path())) == [Path("folder/old")]

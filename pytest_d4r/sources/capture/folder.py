@@ -232,18 +232,20 @@ class Capture:
 
     @cached_property
     def modules(self) -> ModuleIndex:
-        names = (
-            name for top in ("modules", *self.facts.modules) for name in self._module_files(top)
-        )
-        readers = [partial(self._binary, name) for name in names]
+        readers = [partial(self._binary, name) for name in self.module_names]
         return ModuleIndex(self.store.place("modules"), readers)
+
+    @cached_property
+    def module_names(self) -> list[str]:
+        tops = map(self.name_inside, ("modules", *self.facts.modules))
+        return [name for top in tops for name in self._module_files(top)]
 
     def module_file(self, name: str) -> ModuleIndex:
         index = ModuleIndex(self.store.place(name), [partial(self._binary, name)])
         return self._module_files_read.setdefault(name, index)
 
     def _binary(self, name: str) -> Binary:
-        if (blob := self.store.blob(self._inside(name), limits.MODULE_BYTES)) is None:
+        if (blob := self.store.blob(self.name_inside(name), limits.MODULE_BYTES)) is None:
             raise self._missing(name)
         return parse_binary(blob.array.tobytes(), self.store.place(name))
 
@@ -251,10 +253,12 @@ class Capture:
         if is_module_file(name):
             yield name
         elif depth:
-            for child in sorted(self.store.names(self._inside(name))):
+            if isinstance(self.store, FolderStore):
+                self.store.confine(name)
+            for child in sorted(self.store.names(self.name_inside(name))):
                 yield from self._module_files(f"{name}/{child}", depth - 1)
 
-    def _inside(self, name: str) -> str:
+    def name_inside(self, name: str) -> str:
         if leaves_folder(name) or "\0" in name:
             raise InputError(
                 f"{self.store.place(FACTS_NAME)} names {name!r}, which is outside the capture. "

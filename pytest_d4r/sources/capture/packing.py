@@ -1,34 +1,47 @@
-"""From a capture to a pack, and back. Neither needs a device."""
+"""From a capture to a pack, and back. Neither needs a device.
+
+Packs are made to be shared, so a pack is built from what a replay reads, and not from what the
+folder holds. All else is left out, and named to the user.
+"""
 
 import os
+import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 from pytest_d4r.errors import InputError, UsageError
 from pytest_d4r.model import Blob
-from pytest_d4r.sources.capture.store import PACK_NAME, FolderStore, Store
+from pytest_d4r.ptx.binaries.modules import is_module_file
+from pytest_d4r.sources.capture.d4r_layout import Handles, index_dumps
+from pytest_d4r.sources.capture.facts import FACTS_NAME
+from pytest_d4r.sources.capture.folder import Capture
+from pytest_d4r.sources.capture.own_layout import MANIFEST
+from pytest_d4r.sources.capture.store import PACK_NAME, FolderStore, Store, read_text
 from pytest_d4r.sources.pack.layout import LARGEST_FILE
 from pytest_d4r.sources.pack.reader import PackStore
 from pytest_d4r.sources.pack.writer import PackWriter
-from pytest_d4r.support import progress
-from pytest_d4r.support.files import cannot_write, lies_in, reason, staged_folder
+from pytest_d4r.support.files import cannot_write, reason, staged_folder
+from pytest_d4r.support.outputs import MARKER
+from pytest_d4r.support.sharing import without_paths, without_source_paths
+
+_LAUNCH_FILE = re.compile(
+    r"manifest\.txt|launch\.json|args\.bin|(alloc|surface|texture)-[0-9]+(\.before|\.after)?\.bin"
+)
+_LOG = "run/run.log"
 
 
 class Totals(NamedTuple):
     files: int
     size: int
+    left_out: Sequence[str] = ()
 
 
-def pack(store: Store, folder: Path) -> Totals:
-    """Every file of the store, whether or not a launch needs it."""
-    if isinstance(store, FolderStore):
-        names = list(_walk(store, "", parents=()))
-    else:
-        assert isinstance(store, PackStore)
-        names = store.files
+def pack(capture: Capture, folder: Path) -> Totals:
+    store = capture.store
+    names = sorted(set(_needed_names(capture)))
     sizes = []
     first_names: dict[object, str] = {}
     with _new_folder(folder) as scratch:
@@ -37,7 +50,7 @@ def pack(store: Store, folder: Path) -> Totals:
                 if name.endswith("/"):
                     writer.write(name, b"")
                     continue
-                blob = _blob(store, name)
+                blob = _shared_blob(capture, name)
                 sizes.append(blob.size)
                 first = first_names.setdefault(_inode(blob) or name, name)
                 if first == name:
@@ -47,7 +60,85 @@ def pack(store: Store, folder: Path) -> Totals:
         # The user may well delete the source next.
         with closing(PackStore(scratch / PACK_NAME)) as written:
             written.verify()
-    return Totals(len(sizes), sum(sizes))
+    return Totals(len(sizes), sum(sizes), _left_out(store, names))
+
+
+def _needed_names(capture: Capture) -> Iterator[str]:
+    """A name that ends in `/` is a folder, which counts even with nothing in it."""
+    store = capture.store
+    for entry in capture.entries:
+        folders = [entry.folder]
+        if "gpu-output" in store.names(entry.folder):
+            folders.append(f"{entry.folder}/gpu-output")
+        for folder in folders:
+            files = list(filter(_LAUNCH_FILE.fullmatch, store.names(folder)))
+            # An empty launch folder is an error, which must not vanish.
+            yield from (f"{folder}/{name}" for name in files or [""])
+    # With those of launches that have no inputs, which a replay must still report.
+    yield from (dump.name for dumps in index_dumps(store.names("dump")).values() for dump in dumps)
+    yield from _needed_modules(capture)
+    if FACTS_NAME in store.names(""):
+        yield FACTS_NAME
+    if capture.texture_handles(None):
+        yield _LOG
+
+
+def _needed_modules(capture: Capture) -> Iterator[str]:
+    """Those that the capture names, and those that define a kernel that is sought by its name."""
+    facts = capture.facts
+    stated = (*facts.launches.values(), *facts.kernels.values())
+    named = {each.module for each in stated} | set(filter(is_module_file, facts.modules))
+    named |= {entry.module for entry in capture.entries}
+    files = map(capture.name_inside, filter(None, named))
+    yield from (name for name in files if capture.store.blob(name, LARGEST_FILE) is not None)
+    kernels = {entry.kernel for entry in capture.entries}
+    unfound = set(kernels)
+    problems = []
+    for name in capture.module_names:
+        index = capture.module_file(name)
+        if found := kernels & index.builds.keys():
+            unfound -= found
+            yield name
+        problems += index.problems
+    if unfound and problems:  # the one that cannot be read may be the one that is needed
+        raise InputError(problems[0])
+
+
+def _shared_blob(capture: Capture, name: str) -> Blob:
+    """The file as it goes into the pack."""
+    if name == _LOG:
+        return Blob.of("".join(_log_lines(capture.texture_handles(None))).encode("latin-1"))
+    blob = _blob(capture.store, name)
+    if name.lower().endswith(".ptx"):
+        old = blob.array.tobytes().decode("utf-8", "surrogateescape")
+        new = without_source_paths(old)
+    elif name == FACTS_NAME or name.endswith(f"/{MANIFEST}"):
+        old = read_text(capture.store, name) or ""
+        new = without_paths(old)
+    else:
+        return blob
+    return blob if new == old else Blob.of(new.encode("utf-8", "surrogateescape"))
+
+
+def _log_lines(handles: Handles) -> Iterator[str]:
+    """A log that gives each launch the same samplers, with nothing else that the game printed."""
+    for sequence, textures in handles.items():
+        for handle, fields in textures.items():
+            words = [f"{key}={value}" for key, value in fields.items()]
+            # The line that creates a texture ends in its handle. The rest is from a later line.
+            cut = list(fields).index("object") + 1 if "object" in fields else 0
+            if created := " ".join(words[:cut]):
+                yield f"[d4r nvcuda] cuTexObjectCreate {created}\n"
+            if linear := " ".join(words[cut:]).removeprefix("size="):
+                yield f"[d4r nvcuda] d4rRegisterLinearTexture object={handle:#x} {linear}\n"
+        yield f"[d4r nvcuda] launch[{sequence}] \n"
+
+
+def _left_out(store: Store, kept: Sequence[str]) -> list[str]:
+    """A folder of which nothing was kept is named once."""
+    folders = {name[: slash.end()] for name in kept for slash in re.finditer("/", name)}
+    present = {each + name for each in ("", *folders) for name in store.names(each.rstrip("/"))}
+    return sorted(name for name in present - {*kept, MARKER} if f"{name}/" not in folders)
 
 
 def unpack(store: PackStore, folder: Path) -> Totals:
@@ -80,10 +171,7 @@ def _unpack_file(store: PackStore, name: str, folder: Path) -> None:
 
 def _blob(store: Store, name: str) -> Blob:
     if (blob := store.blob(name, LARGEST_FILE)) is None:
-        raise InputError(
-            f"{store.place(name)} is a link that leads nowhere, or was just removed. Mend or "
-            "remove it."
-        )
+        raise InputError(f"{store.place(name)} was just removed")
     return blob
 
 
@@ -96,24 +184,6 @@ def _inode(blob: Blob) -> tuple[int, int] | None:
     except OSError as error:
         raise InputError(f"cannot read {blob.path}: {reason(error)}") from None
     return (status.st_dev, status.st_ino) if status.st_ino else None
-
-
-def _walk(store: FolderStore, prefix: str, parents: tuple[str, ...]) -> Iterator[str]:
-    """Links are followed, as a replay follows them."""
-    real = os.path.realpath(store.root / prefix)
-    if real in parents:
-        raise InputError(f"{store.place(prefix)} is a link to a folder that holds it. Remove it.")
-    names = sorted(store.names(prefix))
-    if prefix and not names:
-        yield prefix  # an empty launch folder is an error, which must not vanish
-    for name in names:
-        path = store.root / prefix / name
-        if path.is_symlink() and not lies_in(path, store.root):
-            progress.show(f"{path} leads out of the capture, to {os.path.realpath(path)}.")
-        if path.is_dir():
-            yield from _walk(store, f"{prefix}{name}/", (*parents, real))
-        else:
-            yield prefix + name
 
 
 @contextmanager

@@ -8,6 +8,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 
 from pytest_d4r import __version__
@@ -24,6 +25,7 @@ from pytest_d4r.support import progress
 from pytest_d4r.support.digests import digest
 from pytest_d4r.support.files import lies_in, staged_folder, write_atomic
 from pytest_d4r.support.outputs import MARKER, OwnedFolder, files_under, set_aside
+from pytest_d4r.support.sharing import without_paths, without_source_paths
 from pytest_d4r.support.text import counted
 
 RunLaunch = Callable[[Launch], Outputs]
@@ -91,6 +93,18 @@ def with_expected(launch: Launch, outputs: Outputs) -> Launch:
     return replace(launch, allocations=tuple(allocations), surfaces=tuple(surfaces), unproven="")
 
 
+def shareable(launch: Launch) -> Launch:
+    """With no path of this machine in the text that is saved of it."""
+    notes, unproven = without_paths((launch.notes, launch.unproven))
+    return replace(launch, module=_shareable_module(launch.module), notes=notes, unproven=unproven)
+
+
+@lru_cache(maxsize=8)  # launches share a module, which may have megabytes
+def _shareable_module(module: Module) -> Module:
+    ptx = without_source_paths(module.ptx)
+    return module if ptx == module.ptx else replace(module, ptx=ptx)
+
+
 def bare_launch(sequence: int, kernel: str, mark: str = "") -> Launch:
     """One of which nothing is kept but its name."""
     return Launch(Module("", ""), kernel, (1, 1, 1), (1, 1, 1), sequence=sequence, unproven=mark)
@@ -127,14 +141,15 @@ def save_recording(
         with _file_writer(scratch, packed) as put:
             writer = LaunchWriter(put)
             bridge = BridgeWriter(put)
-            for launch, label in launches:
+            for original, label in launches:
+                launch = shareable(original)
                 if for_bridge and fits_bridge(launch):
                     bridge.add(launch, label)
                 else:
                     writer.add(launch, label)
                 count += 1
             described = {"recorded_by": f"{RECORDER}{__version__}", **provenance}
-            writer.describe(described, bridge.finish())
+            writer.describe(without_paths(described), bridge.finish())
         OwnedFolder(scratch).adopt()
         _read_back(scratch, folder)
         # Recording can take hours, in which a file may have been added.

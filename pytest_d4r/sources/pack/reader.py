@@ -27,7 +27,7 @@ from pytest_d4r.sources.pack import layout
 from pytest_d4r.sources.pack.layout import NOTHING, PIECE, Content, Damage, Piece
 from pytest_d4r.support import limits
 from pytest_d4r.support.digests import digest
-from pytest_d4r.support.files import reason, refuse_lfs_pointer
+from pytest_d4r.support.files import plain_size, reason, refuse_lfs_pointer
 from pytest_d4r.support.schema import Place, Schema, check_version, convert
 from pytest_d4r.support.threads import map_slices
 
@@ -289,8 +289,10 @@ class PackStore:
 
 
 def _open(path: Path) -> Archive:
-    with blaming(path), path.open("rb") as stream:
-        start = stream.read(64)
+    with blaming(path):
+        plain_size(path)
+        with path.open("rb") as stream:
+            start = stream.read(64)
     refuse_lfs_pointer(start, path)
     version = layout.version_of(start)
     if version is None:
