@@ -36,7 +36,7 @@ class BuildWithFixedNames(build_ext):
 building = runpy.run_path("pytest_d4r/intercept/building.py")
 hook = Extension(
     "pytest_d4r.intercept._hook",
-    sources=["pytest_d4r/intercept/hook.c"],
+    sources=["pytest_d4r/intercept/hook.c", "pytest_d4r/intercept/hip_relay.c"],
     depends=["pytest_d4r/intercept/calls.h"],
     extra_compile_args=building["compile_flags"](),
     libraries=building["LIBRARIES"],

@@ -4,6 +4,7 @@ import argparse
 import math
 
 from pytest_d4r.cli.arguments import path
+from pytest_d4r.devices.emulator.hip.environment import runnable_gpu
 from pytest_d4r.errors import UsageError
 from pytest_d4r.intercept.capturing import capture_program
 from pytest_d4r.intercept.recorder import MEGABYTE, Wanted
@@ -25,6 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="the largest size of the capture (default: %(default)s)",
     )
+    add("--emulate", metavar="GFX", help="run it through ZLUDA on an emulated gfx1100 or gfx1201")
+    add("--zluda", metavar="PATH_OR_NAME", help="the build for --emulate")
 
 
 def run(parsed: argparse.Namespace) -> int:
@@ -41,4 +44,11 @@ def run(parsed: argparse.Namespace) -> int:
         most_bytes=round(parsed.max_mb * MEGABYTE),
     )
     command = parsed.command[1:] if parsed.command[0] == "--" else parsed.command
-    return capture_program(parsed.outdir, command, wanted)
+    if parsed.emulate is None:
+        if parsed.zluda is not None:
+            raise UsageError("--zluda is for --emulate. Without it, the program finds its driver.")
+        return capture_program(parsed.outdir, command, wanted)
+    from pytest_d4r.intercept.hip_relay import program_environment
+
+    gpu = runnable_gpu(parsed.emulate, "--emulate")
+    return capture_program(parsed.outdir, command, wanted, program_environment(gpu, parsed.zluda))

@@ -6,13 +6,14 @@ Whatever the capture missed, such as a disguised pointer, then shows.
 """
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
 
 from pytest_d4r.devices.driver.device import DriverDevice, DriverSetup
+from pytest_d4r.devices.emulator.hip.environment import GPUS_VARIABLE
 from pytest_d4r.errors import D4rError, UsageError
 from pytest_d4r.intercept.driver import LaunchSite
 from pytest_d4r.intercept.follower import follow
@@ -112,12 +113,19 @@ def _difference(launch: Launch, outputs: Outputs) -> str:
 _MARKS_SHOWN = 10
 
 
-def capture_program(folder: Path, command: Sequence[str], wanted: Wanted) -> int:
+def capture_program(
+    folder: Path,
+    command: Sequence[str],
+    wanted: Wanted,
+    environment: Mapping[str, str] = os.environ,
+) -> int:
     """Returns the program's exit status. All that we say goes to standard error."""
     library = hook_library()
     name = printable(Path(command[0]).name)
     with _recording(folder, wanted, name) as recorder:
-        ending = run_program(command, library, lambda process: follow(process, recorder))
+        ending = run_program(
+            command, library, lambda process: follow(process, recorder), environment
+        )
         if count := sum(kept.mark == NOT_REPLAYED for kept in recorder.kept):
             _say(f"replaying {counted(count, 'launch')} at other addresses")
             with suppress(KeyboardInterrupt):  # those that are left keep their mark
@@ -182,7 +190,10 @@ def _next_steps(folder: Path, origin: LaunchSite) -> Iterator[str]:
         return
     # The capture holds ZLUDA's own results, so a replay on that ZLUDA would only agree with itself.
     search = ["d4r", "bisect", "instruction", f"--capture={folder}"]
-    search += ["--good=cpu", f"--bad={origin.library}"]
+    if gpu := dict(origin.environment).get(GPUS_VARIABLE):  # then the library is a link of ours
+        search += ["--good=cpu", f"--bad={origin.library.resolve()}", f"--emulate={gpu}"]
+    else:
+        search += ["--good=cpu", f"--bad={origin.library}"]
     yield f"to check ZLUDA's results: {command_line([*replay, '--d4r-device=cpu'])}"
     yield f"to find a wrong instruction: {command_line(search)}"
 

@@ -4,7 +4,6 @@ The library is built here if the install did not build it.
 """
 
 import importlib.util
-import os
 import platform
 import re
 import select
@@ -17,19 +16,21 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
+from pytest_d4r.devices.emulator.hip.environment import is_emulated
 from pytest_d4r.errors import BuildError, UsageError
-from pytest_d4r.intercept.building import LIBRARIES, SOURCE, compile_flags, sources_tag
+from pytest_d4r.intercept.building import LIBRARIES, SOURCES, compile_flags, sources_tag
 from pytest_d4r.intercept.driver import Gone, Process
 from pytest_d4r.support import progress
 from pytest_d4r.support.extras import install_command
 from pytest_d4r.support.files import cache_root, reason, write_atomic
 from pytest_d4r.support.processes import run_tool
 
-INSTALLED = SOURCE.parent
+INSTALLED = SOURCES[0].parent
 _REMEDY = f"Run `{install_command('capture')}`, which brings a C compiler."
 
 
@@ -66,17 +67,18 @@ def _build() -> bytes:
     progress.show("d4r: building the library that follows the program, once")
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder, "hook.so")
-        words = ["-shared", "-fPIC", *compile_flags(), str(SOURCE), "-o", str(output)]
+        words = ["-shared", "-fPIC", *compile_flags(), *map(str, SOURCES), "-o", str(output)]
         words += [f"-l{name}" for name in LIBRARIES]
         for compiler in compilers:
             ran = run_tool([*compiler, *words])
             if not ran.status:
                 return output.read_bytes()
     complaint = ran.output.strip()
-    raise BuildError(f"{' '.join(compiler)} cannot build {SOURCE}:\n{complaint}\n{_REMEDY}")
+    raise BuildError(f"{' '.join(compiler)} cannot build {SOURCES[0]}:\n{complaint}\n{_REMEDY}")
 
 
 _SOCKET_VARIABLE = "D4R_CAPTURE_SOCKET"
+_HIP_SOCKET_VARIABLE = "D4R_HIP_SOCKET"
 _HOOK_NAME = "libd4r-hook.so"
 # A socket's path is short, and the loader splits LD_PRELOAD at spaces and colons.
 _USABLE_FOLDER = re.compile(r"[\w./+-]{1,70}", re.ASCII)
@@ -95,15 +97,25 @@ class ProgramExit:
 
 
 def run_program(
-    command: Sequence[str], library: Path, follow: Callable[[Process], None]
+    command: Sequence[str],
+    library: Path,
+    follow: Callable[[Process], None],
+    given: Mapping[str, str],
 ) -> ProgramExit:
+    """`given` is the program's environment, but for what the hook adds."""
     usual = tempfile.gettempdir()
     parent = usual if _USABLE_FOLDER.fullmatch(usual) else "/tmp"
-    with tempfile.TemporaryDirectory(prefix="d4r-", dir=parent) as folder:
+    with tempfile.TemporaryDirectory(prefix="d4r-", dir=parent) as folder, ExitStack() as servers:
         hook = Path(folder, _HOOK_NAME)
         hook.symlink_to(library)
-        server = _Server(Path(folder, "socket"), follow)
-        environment = _DEFAULTS | dict(os.environ)
+        server = _Server(Path(folder, "socket"), lambda connection: follow(Process(connection)))
+        environment = _DEFAULTS | dict(given)
+        if is_emulated(given):
+            from pytest_d4r.intercept.hip_relay import serve
+
+            hip = _Server(Path(folder, "hip"), partial(serve, given))
+            servers.callback(hip.stop)
+            environment[_HIP_SOCKET_VARIABLE] = str(hip.path)
         environment[_SOCKET_VARIABLE] = str(server.path)
         environment["LD_PRELOAD"] = f"{hook} {environment.get('LD_PRELOAD', '')}".strip()
         try:
@@ -158,10 +170,10 @@ def _handling_signals(handle: Callable[[int, object], None]) -> Iterator[None]:
 
 
 class _Server:
-    def __init__(self, path: Path, follow: Callable[[Process], None]) -> None:
+    def __init__(self, path: Path, answer: Callable[[socket.socket], None]) -> None:
         self.path = path
         self.connections = 0
-        self._follow = follow
+        self._answer = answer
         self._open: dict[threading.Thread, socket.socket] = {}
         self._bugs: list[Exception] = []
         self._listener = socket.socket(socket.AF_UNIX)
@@ -186,7 +198,7 @@ class _Server:
         """However it ends, the socket closes, and the process goes on by itself."""
         try:
             with connection, suppress(Gone):
-                self._follow(Process(connection))
+                self._answer(connection)
         except Exception as error:
             self._bugs.append(error)
 

@@ -18,6 +18,7 @@ import msgspec
 from platformdirs import user_data_path
 
 from pytest_d4r.devices.driver.device import DriverSetup
+from pytest_d4r.devices.emulator.hip.environment import EmulatedGpu, emulated_environment
 from pytest_d4r.errors import UsageError
 from pytest_d4r.support.digests import digest, file_digest
 from pytest_d4r.support.files import cache_root, leaves_folder, write_atomic
@@ -189,8 +190,15 @@ class Zluda:
         """
         return mark_cache(cache_root(cache_dir).absolute() / "zluda" / self.build_key(switches))
 
-    def driver_setup(self, switches: Switches, rocm: Path | None, cache_home: Path) -> DriverSetup:
-        """`cache_home` must serve no other build: take `self.cache_home`, or a new folder."""
+    def driver_setup(
+        self, switches: Switches, rocm: Path | None, cache_home: Path, emulate: str = ""
+    ) -> DriverSetup:
+        """`cache_home` must serve no other build: take `self.cache_home`, or a new folder.
+
+        `emulate` names a GPU to emulate in place of the machine's own.
+        """
+        if rocm and emulate:
+            raise UsageError("--d4r-emulate brings its own HIP, so leave out --d4r-rocm")
         if rocm and not rocm.is_dir():
             raise UsageError(f"--d4r-rocm: {rocm} is not a folder")
         libraries = rocm_libraries(rocm).absolute()
@@ -208,6 +216,9 @@ class Zluda:
         cache_home = cache_home.absolute()  # ZLUDA ignores a relative one
         environment["XDG_CACHE_HOME"] = str(cache_home)
         environment["ZLUDA_CACHE_DIR"] = str(cache_home / "zluda" / "ComputeCache")
+        if emulate:
+            gpus = [EmulatedGpu.parse(emulate)]
+            environment = emulated_environment(environment, gpus, [self.library], cache_home)
         isolation = self._isolation(switches, cache_home)
         order = load_order(self.library, libraries) if _WINDOWS else [self.library]
         return DriverSetup(

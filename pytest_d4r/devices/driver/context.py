@@ -41,13 +41,18 @@ class Context:
         if is_timed:
             self._events = [gpu.driver.create("cuEventCreate", c_void_p, 0) for _ in range(2)]
 
-    def run(self, request: LaunchRequest) -> Ran:
+    def run(self, request: LaunchRequest, *, is_checked: bool = False) -> Ran:
+        """A GPU that `is_checked` holds each access to its block, so it needs no guard bytes."""
         launch = request.launch
         for each in launch.allocations + launch.surfaces:
             if each.expected:
                 in_background(each.expected.read_ahead)
-        addresses = self._variables(request) | self._memory.place(launch)
         with ExitStack() as cleanup:
+            addresses = self._variables(request)
+            if is_checked:
+                addresses |= place_apart(self._driver, launch, cleanup)
+            else:
+                addresses |= self._memory.place(launch)
             seconds, images = self._execute(request, addresses, cleanup)
             self._memory.check_guards(launch, addresses)
             ran = Ran(seconds, images.notes, images.doubts, {}, {}, {})

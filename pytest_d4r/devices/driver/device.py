@@ -25,8 +25,16 @@ from pytest_d4r.devices.driver.shared import (
     output_layout,
     outputs_of,
 )
+from pytest_d4r.devices.emulator.hip.environment import EMULATED_HIP, is_emulated
 from pytest_d4r.devices.protocol import DeviceInfo, LoadedModule, parameter_layout
-from pytest_d4r.errors import D4rError, DeviceError, InputError, OutOfMemoryError, UnprovenError
+from pytest_d4r.errors import (
+    D4rError,
+    DeviceError,
+    InputError,
+    OutOfMemoryError,
+    UnjudgedError,
+    UnprovenError,
+)
 from pytest_d4r.model import Array, Launch, Module, Outputs
 from pytest_d4r.ptx.binaries.modules import build_for
 from pytest_d4r.ptx.parser import parse
@@ -34,6 +42,7 @@ from pytest_d4r.support.digests import file_digest
 from pytest_d4r.support.text import listing
 
 _MODULES_KEPT = 64
+_STOPPING_SECONDS = 60
 _NO_MODULE = Module("", "")
 
 
@@ -54,6 +63,10 @@ class DriverSetup:
     image_of: Callable[[Module], bytes] | None = None
     # Held while the driver loads an image, if other processes must not load one meanwhile.
     turn_to_load: Callable[[bytes], AbstractContextManager[object]] = nullcontext
+
+    @property
+    def is_emulated(self) -> bool:
+        return self.kind == "zluda" and is_emulated(self.environment)
 
 
 class DroppedKernels(DeviceError):
@@ -98,7 +111,7 @@ class DriverDevice:
                 gpu.label,
                 library=Path(setup.libraries[0]),
                 digest=setup.digest,
-                hip=str(self._hip),
+                hip=EMULATED_HIP if setup.is_emulated else str(self._hip),
             )
         version = self.worker.ask("start-up", "driver_version", timeout=START_SECONDS)
         found = self.worker.ask(
@@ -288,7 +301,8 @@ class DriverDevice:
         if not early or early.launch is not launch:
             return None
         self._early = None
-        early.timeout = timeout
+        if not self.setup.is_emulated:  # which was told its limit at the start
+            early.timeout = timeout
         return early if early.outcome or early is self._under_way else None
 
     def _new_job(self, launch: Launch, surface_fill: int, timeout: float) -> _Job:
@@ -305,10 +319,13 @@ class DriverDevice:
             parameters=parameters,
             surface_fill=surface_fill,
             slot=slot,
+            seconds=timeout,
             asks_for_shared_memory=self._can_ask_for_shared_memory(launch),
             image_uses=image_uses(launch.module) if has_images else frozenset(),
             tries_cooperative=any(each.may_synchronize_a_grid for each in launch.module.builds),
         )
+        if timeout and self.setup.is_emulated:  # it stops by itself, and can tell where
+            timeout += _STOPPING_SECONDS
         return _Job(launch, request, memory, timeout)
 
     def _start(self, job: _Job) -> None:
@@ -341,7 +358,7 @@ class DriverDevice:
         """A launch that was started early must fail its own test, and no other."""
         try:
             yield
-        except (LaunchRefused, InputError) as error:
+        except (LaunchRefused, InputError, UnjudgedError) as error:
             job.outcome = error  # a restart would cost as much as many launches
         except DeviceError as error:
             job.outcome = error

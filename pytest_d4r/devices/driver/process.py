@@ -106,7 +106,8 @@ class WorkerProcess:
             # What the wrapper says of this failure may come only at its end, and would otherwise
             # be held against the next launch.
             self._wind_up(_END_SECONDS)
-        raise type(value)(self._with_log(str(value)))
+        value.args = (self._with_log(str(value)),)
+        raise value
 
     @contextmanager
     def _exchanging(self, doing: str) -> Iterator[None]:

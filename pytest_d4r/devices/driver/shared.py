@@ -53,6 +53,7 @@ class LaunchRequest(NamedTuple):
     slot: SlotPlace
     asks_for_shared_memory: bool  # whether to raise the kernel's limit first
     tries_cooperative: bool = False
+    seconds: float = 0  # the limit that an emulated GPU holds its kernels to
     image_uses: frozenset[ImageUse] = frozenset()
 
 

@@ -9,6 +9,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from multiprocessing import reduction
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,10 +18,12 @@ from pytest_d4r.devices.driver import features
 from pytest_d4r.devices.driver.api import Driver, LaunchRefused, LibraryMissing, exit_at_once
 from pytest_d4r.devices.driver.gpu import Gpu, GpuFacts, list_gpus
 from pytest_d4r.devices.driver.hip import HipRuntime
-from pytest_d4r.errors import D4rError, DeviceError, InputError, OutOfMemoryError
+from pytest_d4r.devices.emulator.hip.environment import is_emulated
+from pytest_d4r.errors import D4rError, DeviceError, InputError, OutOfMemoryError, UnjudgedError
 
 if TYPE_CHECKING:
     from pytest_d4r.devices.driver.shared import LaunchRequest, Ran
+    from pytest_d4r.devices.emulator.hip.server import InProcessHip
 
 _NO_ERROR_DIALOGS = 0x3  # SEM_FAILCRITICALERRORS and SEM_NOGPFAULTERRORBOX
 
@@ -31,11 +34,16 @@ class Server:
     def __init__(self, descriptor: int | None) -> None:
         self._descriptor = descriptor
         self._kept: list[object] = []
+        self._emulated: InProcessHip | None = None
 
     def list_gpus(self, libraries: list[str], folders: list[str], is_zluda: bool) -> list[GpuFacts]:
         """The first library is the driver. The rest are loaded after it, in order."""
         if sys.platform == "win32":
             self._kept += [os.add_dll_directory(f) for f in folders if os.path.isdir(f)]
+        if is_zluda and is_emulated(os.environ):
+            from pytest_d4r.devices.emulator.hip.server import InProcessHip
+
+            self._emulated = InProcessHip(os.environ)
         loaded = [_load(name) for name in libraries]
         self._kept += loaded
         self._driver = Driver(loaded[0])
@@ -64,10 +72,15 @@ class Server:
         return next((line[line.index("/") :] for line in lines if f"/{stem}" in line), "")
 
     def run(self, request: "LaunchRequest") -> "Ran":
-        return self._context.run(request)
+        with self._launching(request):
+            return self._context.run(request, is_checked=bool(self._emulated))
 
     def run_apart(self, request: "LaunchRequest") -> None:
-        self._context.run_apart(request)
+        with self._launching(request):
+            self._context.run_apart(request)
+
+    def _launching(self, request: "LaunchRequest") -> AbstractContextManager[None]:
+        return self._emulated.launching(request.seconds) if self._emulated else nullcontext()
 
     def release(self) -> None:
         self._context.release()
@@ -120,7 +133,13 @@ def serve(connection: Any) -> None:
         try:
             owner = server if hasattr(server, method) else server.gpu
             reply = True, getattr(owner, method)(*arguments)
-        except (LaunchRefused, LibraryMissing, InputError, OutOfMemoryError) as error:
+        except (
+            LaunchRefused,
+            LibraryMissing,
+            InputError,
+            OutOfMemoryError,
+            UnjudgedError,
+        ) as error:
             reply = False, error  # the client tells these apart
         except (D4rError, OSError) as error:
             reply = False, DeviceError(str(error))
