@@ -21,6 +21,7 @@ from pytest_d4r.sources.capture.d4r_layout import parse_manifest, scan
 from pytest_d4r.sources.capture.facts import parse_facts
 from suites.conformance import forms
 from tests import samples
+from tests.growth import FACTS, MANIFEST, RECIPE
 
 seeded = settings(
     max_examples=400,
@@ -65,39 +66,6 @@ def mangled(draw, texts, start=""):
     return "".join(tokens)
 
 
-MANIFEST = (
-    "kernel k\nlaunch 4 1 1 8 1 1 0\nargs 24\nalloc 0 0x7f00 1024\npointer 0 0 256\ntexture "
-    "8\nsurface 16\n"
-)
-FACTS = """version = 1
-modules = ["a"]
-[kernels."*"]
-type = "f16"
-ignore = ["8:1"]
-pitches.8 = 64
-samplers.8 = { address = ["wrap", "clamp"] }
-regions = [{ pointer = 0, bytes = 8, type = "f32", tolerance = { abs = 0.5 } }]
-"""
-RECIPE = """version = 1
-source = "k.ptx"
-frames = 2
-matrix.N = [32, 64]
-images.i = { width = 8, height = 4, format = "f32", channels = 1, fill = [1.5] }
-[buffers.a]
-type = "f32"
-shape = ["$N * 2"]
-fill = { uniform = [0, 1], seed = 3 }
-regions = [{ bytes = 8, type = "f16" }]
-[[launch]]
-kernel = "blend_kernel"
-grid = [4]
-block = 8
-tolerance = { ulp = 1 }
-reference = "check.py:unchanged"
-args = [{ struct = [
-    "a + 8", { texture = "i", address = "wrap" }, { surface = "i" }, "a", { f32 = 1.5 },
-] }]
-"""
 FORMS = [
     re.sub(
         r"\n\n.*?\n\n",

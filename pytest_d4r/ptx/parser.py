@@ -290,6 +290,8 @@ class ParsedModule:
                 elif match[kind] == "}" and enclosing:
                     scope = enclosing.pop()
                     is_in_use = True
+                elif kind == "stray" and not " " < match[kind] <= "~":
+                    raise PtxSyntaxError(f"the character {match[kind]!a} is not allowed in PTX")
                 elif kind not in ("ignored", "end"):
                     raise PtxSyntaxError("not a statement. Is a `;` missing?")
         except PtxSyntaxError as error:

@@ -50,7 +50,7 @@ def decode_text(data: bytes, source: object, *, keep_bytes: bool = False) -> str
         ) from None
     if "\0" in text.rstrip("\0"):  # a C string ends in one
         raise InputError(
-            f"{source} has NUL bytes, so it is not text, or is UTF-16 with no byte order mark. "
+            f"{source} has NUL bytes, so it is damaged, or is UTF-16 with no byte order mark. "
             "Save it with the encoding UTF-8."
         )
     return _LONE_CR.sub("\n", text.removeprefix("\ufeff"))

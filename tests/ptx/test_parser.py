@@ -3,6 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pytest_d4r.errors import InputError
+from pytest_d4r.ptx.binaries.modules import parse_binary
 from pytest_d4r.ptx.grammar import Tokens, operand
 from pytest_d4r.ptx.parser import ParsedModule
 from pytest_d4r.ptx.syntax import Address, Name, Number, Pair, Vector, spell
@@ -83,3 +84,24 @@ def test_errors_name_the_line(body, problem):
 
     with pytest.raises(InputError, match=problem):
         parse_all()
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (
+            ".version 8.4\n.entry k() {\n\xa0ret; }",
+            r"k.ptx:3: the character '\\xa0' is not allowed",
+        ),
+        (".version 8.4\n.entry k() { \0 ret; }", "k.ptx has NUL bytes"),
+        ("\n", "k.ptx is empty"),
+    ],
+)
+def test_a_refusal_names_what_cannot_be_seen(text, cause):
+    def read():
+        (build,) = parse_binary(text.encode(), "k.ptx").builds
+        parsed = ParsedModule(build.module.ptx, "k.ptx")
+        parsed.body(parsed.entry("k"))
+
+    with pytest.raises(InputError, match=cause):
+        read()

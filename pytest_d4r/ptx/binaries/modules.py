@@ -144,8 +144,12 @@ def parse_binary(data: bytes, origin: str) -> Binary:
 def _is_text(data: bytes) -> bool:
     if data.startswith(_BINARY_HEADS) or MAGIC in data:
         return False
-    is_utf16 = b"\0" in data[:4]
-    return is_utf16 or b"\0" not in data.rstrip(b"\0")
+    # What starts as text is for `decode_text` to read, or to refuse with the cause.
+    return (
+        b"\0" in data[:4]
+        or b".version" in data.partition(b"\0")[0]
+        or b"\0" not in data.rstrip(b"\0")
+    )
 
 
 def _not_a_module(origin: str) -> InputError:
@@ -154,6 +158,8 @@ def _not_a_module(origin: str) -> InputError:
 
 def _text_file(data: bytes, origin: str) -> Binary:
     module = ptx_module(data, origin)
+    if not module.ptx.strip():
+        raise InputError(f"{origin} is empty. Was it cut off?")
     if ".version" not in module.ptx:
         raise _not_a_module(origin)
     path = PurePath(origin)
