@@ -95,7 +95,9 @@ def write_bridge(root, launches=LAUNCHES):
             f"launch[{sequence}] {kernel} synchronize result=0",
             _creation(3),
         ]
-    _put(root / "run" / "run.log", "".join(f"[d4r nvcuda] {line}\n" for line in log))
+    path = root / "run" / "run.log"
+    earlier = path.read_text() if path.exists() else ""  # for the launches that are already there
+    _put(path, earlier + "".join(f"[d4r nvcuda] {line}\n" for line in log))
     return root
 
 
