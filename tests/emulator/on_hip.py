@@ -17,6 +17,7 @@ from tests.helpers import tool
 
 SOURCE = doubles.FOLDER / "zluda_on_hip.c"
 KERNEL = 'extern "C" __attribute__((global)) void'
+ENDLESS = "while (*(volatile unsigned *)at);"
 INCREMENT = "at[1] = at[0] + 1;"
 
 

@@ -14,7 +14,7 @@ from pytest_d4r.devices.emulator.hip import stubs
 from pytest_d4r.devices.emulator.hip.environment import GPUS_VARIABLE
 from pytest_d4r.errors import DeviceError, UnjudgedError, UsageError
 from tests.devices.driver_launches import words_of
-from tests.emulator.on_hip import build_zluda, code_of, emulated, launch_with, setup_of
+from tests.emulator.on_hip import ENDLESS, build_zluda, code_of, emulated, launch_with, setup_of
 from tests.helpers import tool
 
 
@@ -67,7 +67,7 @@ def test_each_fault_costs_one_launch_and_says_what_it_was(linked_zluda, monkeypa
             device.run(launch_with("other", good=code_of(target="gfx1201")))
         with pytest.raises(DeviceError, match=r"stopped the launch: a store.*global_store_b32"):
             device.run(launch_with("stray", good=code_of("at[2] = 1;")))
-        endless = launch_with("endless", good=code_of("while (*(volatile unsigned *)at);"))
+        endless = launch_with("endless", good=code_of(ENDLESS))
         with pytest.raises(UnjudgedError, match=r"still running after 0\.05 seconds.*probe\+0x"):
             device.run(endless, timeout=0.05)
         assert words_of(device.run(sound)) == [41, 42]

@@ -9,7 +9,7 @@ import threading
 import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import cache
 
 from pytest_d4r.devices.emulator.faults import Unjudged
 from pytest_d4r.devices.emulator.hip import gpus, images, memory, modules
@@ -90,19 +90,21 @@ class InProcessHip:
     """Loads the emulated ROCm of `environment`. ZLUDA must be loaded after it."""
 
     def __init__(self, environment: Mapping[str, str]) -> None:
-        self._hip = hip = Runtime(environment, partial(print, file=sys.stderr, flush=True))
+        self._hip = hip = Runtime(
+            environment, lambda line: print(line, file=sys.stderr, flush=True)
+        )
         caller = _ThisProcess()
 
         def handle(name: bytes, arguments: int) -> int:
             return answer(hip, caller, name.decode(), ctypes.string_at(arguments, ARGUMENT_BYTES))
 
-        self._handler = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)(handle)
-        self.libraries = [ctypes.CDLL(str(path)) for path in emulated_libraries(environment)]
-        self._point_at(ctypes.cast(self._handler, ctypes.c_void_p).value)
+        self.handler = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)(handle)
+        self._libraries = [ctypes.CDLL(str(path)) for path in emulated_libraries(environment)]
+        self._point_at(ctypes.cast(self.handler, ctypes.c_void_p).value)
         atexit.register(self._point_at, None)  # ZLUDA's destructors run after Python has ended
 
     def _point_at(self, handler: int | None) -> None:
-        for library in self.libraries:
+        for library in self._libraries:
             ctypes.c_void_p.in_dll(library, SLOT).value = handler
 
     @contextmanager
