@@ -10,6 +10,7 @@ import pytest
 from pytest_d4r.errors import InputError
 from pytest_d4r.sources.capture.layouts import is_capture
 from pytest_d4r.sources.capture.store import FolderStore
+from pytest_d4r.sources.capture.zluda_trace import is_trace
 from tests import samples
 from tests.helpers import d4r, edit, run, run_pytest
 
@@ -93,6 +94,15 @@ def test_a_folder_of_links_to_captures_works_and_none_takes_a_report(capture):
     words = "--d4r-capture=all", "--d4r-device=cpu"
     run_pytest(*words).expect(0, "8 identical")
     run_pytest(*words, "--d4r-html=all/first/out.html").expect(4, "lies in the input")
+
+
+def test_a_trace_cannot_link_to_a_module_outside():
+    Path("trace").mkdir()
+    Path("trace/log.txt").touch()
+    Path("private.ptx").write_text(samples.MODULE)
+    Path("trace/module_0001_01.ptx").symlink_to("../private.ptx")
+    with pytest.raises(InputError, match="leads outside"):
+        is_trace(Path("trace"))
 
 
 def test_only_a_captures_own_folder_is_a_capture(capture):
