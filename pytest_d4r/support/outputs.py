@@ -153,7 +153,7 @@ def set_aside(path: Path) -> None:
         path.rename(kept)
     except OSError as error:
         raise UsageError(f"cannot move {path} aside: {reason(error)}") from None
-    progress.show(f"{path} may hold edits of yours, so it is kept as {kept}")
+    progress.show(f"{path} may hold edits of yours, so it is kept as {kept.name}")
 
 
 def write_product(path: Path, data: bytes) -> None:
