@@ -10,9 +10,9 @@ import time
 import numpy as np
 
 from pytest_d4r.kernels import KernelFactory
-from pytest_d4r.kernels.running import CallRunner, Journals
+from pytest_d4r.kernels.calls import CallRunner, Journal
 from pytest_d4r.run.options import Options
-from pytest_d4r.run.session import open_session
+from pytest_d4r.run.run import Run
 
 SOURCE = """
 __constant__ float bias;
@@ -31,9 +31,9 @@ def milliseconds(work):
 
 
 def main(device_name):
-    with open_session(Options(device=device_name, compiler="nvrtc")) as session:
-        device = session.candidate()
-        kernel = KernelFactory(CallRunner(session, device, Journals()))
+    with Run(Options(device=device_name, compiler="nvrtc")) as run:
+        device = run.candidate()
+        kernel = KernelFactory(CallRunner(run, device, None, Journal()))
         scale = kernel(SOURCE, "scale<float, 4>", symbols={"bias": np.float32(1)})
         x = np.arange(1024, dtype="f4")
         y = np.zeros(1024, "f4")

@@ -13,7 +13,7 @@ import psutil
 
 from pytest_d4r.run.cases import Inputs
 from pytest_d4r.run.options import Options
-from pytest_d4r.run.recipe_cases import RecipeLaunches
+from pytest_d4r.run.recipes import RecipeLaunches
 from pytest_d4r.sources.recipe.chain import Chain, contents_of
 
 ROOT = Path(__file__).parents[1]

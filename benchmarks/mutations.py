@@ -20,16 +20,15 @@ import numpy as np
 
 from pytest_d4r.bisect.instruction import InstructionSearch, bisect_instruction
 from pytest_d4r.errors import D4rError
-from pytest_d4r.judge.evidence import Baseline, Evidence
 from pytest_d4r.judge.movement import movements
 from pytest_d4r.judge.outcome import outcome
+from pytest_d4r.judge.result import Outcome
 from pytest_d4r.judge.rules import Bless, Rules
-from pytest_d4r.judge.words import Outcome
 from pytest_d4r.model import Module
 from pytest_d4r.ptx.parser import parse
+from pytest_d4r.run.examine import examine
 from pytest_d4r.run.options import Options
-from pytest_d4r.run.replay import replay
-from pytest_d4r.run.session import open_session
+from pytest_d4r.run.run import Run
 from pytest_d4r.support import progress
 from tests.judge import oracle
 from tests.judge.scenes import PACKED_WIDTHS, stored_envelope, stored_failure
@@ -157,15 +156,17 @@ def surface_moves(surface, old_runs, new_runs):
             yield oracle.move(shape.format.element.name, expected, old, new, allowance)
 
 
-class Run:
+class Replayed:
     """One side's replay of one launch."""
 
-    def __init__(self, launch, device):
-        self.replayed = replay(launch, device)
-        self.outputs = [self.replayed.outputs] * 2
+    def __init__(self, case, launch, device):
+        self.alone = examine(case, device, None, Options(), launch=launch)
+        if fault := self.alone.candidate.fault:
+            raise D4rError(fault.message)
+        self.replayed = self.alone.candidate.replay
+        self.outputs = [self.alone.candidate.outputs] * 2
         if not all(surface.before for surface in launch.surfaces):
             self.outputs[1] = device.run(launch, surface_fill=OTHER_FILL)
-        self.alone = Evidence(comparison=self.replayed.comparison)
 
     @cached_property
     def allowances(self):
@@ -194,7 +195,7 @@ def judge(old, new):
     has_changed = any(old.true_moves_to(new))
     is_worse = any(move in ("rose", "unranked") for move in old.true_moves_to(new))
     moved = movements(old.replayed.launch, old.replayed.produced, new.replayed.produced)
-    gated = replace(new.alone, baseline=Baseline(comparison=old.alone.comparison, movements=moved))
+    gated = replace(new.alone, baseline=old.alone.candidate, movements=moved)
     envelope, known = old.allowances
     # A launch that fails already, as one that cannot be blessed does, catches nothing.
     was_passing = not fails(old.alone, envelope=envelope)
@@ -215,8 +216,8 @@ def judge(old, new):
 def bisected(settings, fault, folder):
     path = folder / "mutant.ptx"
     path.write_text(fault.ptx)
-    with open_session(replace(settings, kernel=(fault.name,))) as session:
-        answer = bisect_instruction(session, InstructionSearch(EXACT.device, str(path), folder))
+    with Run(replace(settings, kernel=(fault.name,))) as run:
+        answer = bisect_instruction(run, InstructionSearch(EXACT.device, str(path), folder))
     if answer.facts.get("line") == fault.line:
         return "named"
     if "race" in answer.facts:
@@ -228,22 +229,23 @@ def bisected(settings, fault, folder):
 def measure(compiler, capture, patterns, count, folder):
     settings = Options(capture=(CAPTURES / capture,), device=compiler.device)
     tally = Counter()
-    with open_session(settings) as session:
-        device = session.candidate()
+    with Run(settings) as run:
+        device = run.candidate()
         launches = defaultdict(list)
-        for case in session.plan.cases:
+        for case in run.cases:
             launches[case.kernel].append(case.load(device))
         baselines = {}
         for fault in choose_faults(launches, patterns, count):
             tally["planted"] += 1
             sound = launches[fault.name]
+            case = next(each for each in run.cases if each.kernel == fault.name)
             if fault.name not in baselines:
                 flawed = [compiler.launch(each, each.module.ptx) for each in sound]
-                baselines[fault.name] = [Run(each, device) for each in flawed]
+                baselines[fault.name] = [Replayed(case, each, device) for each in flawed]
                 tally["launches"] += len(sound)
-                tally["flawed"] += sum(fails(run.alone) for run in baselines[fault.name])
+                tally["flawed"] += sum(fails(each.alone) for each in baselines[fault.name])
             try:
-                runs = [Run(compiler.launch(each, fault.ptx), device) for each in sound]
+                runs = [Replayed(case, compiler.launch(each, fault.ptx), device) for each in sound]
             except D4rError:
                 tally["error"] += 1
                 continue

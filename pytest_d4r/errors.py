@@ -4,6 +4,7 @@ Any other exception is a bug and keeps its traceback.
 """
 
 import errno
+from typing import Any
 
 
 class D4rError(Exception):
@@ -24,6 +25,10 @@ class UnprovenError(D4rError):
 
 class MarkedError(UnprovenError):
     """`d4r capture` found that no replay of the launch proves anything."""
+
+    def __init__(self, message: str, launch: Any = None) -> None:
+        super().__init__(message)
+        self.launch = launch  # where its inputs are whole
 
 
 class UnjudgedError(UnprovenError):

@@ -4,8 +4,8 @@ from contextlib import closing
 
 import pytest
 
-from pytest_d4r.run.choice import DeviceChoice
-from pytest_d4r.run.kinds import open_device
+from pytest_d4r.run.devices import open_device
+from pytest_d4r.run.side import DeviceChoice
 from pytest_d4r.support import progress
 from tests import doubles, forked, samples
 from tests.helpers import tool

@@ -19,10 +19,8 @@ _PRELOADED = [
     "syrupy",
     "xdist.plugin",
     "pytest_d4r.devices.cpu.device",
-    "pytest_d4r.run.compile_results",
-    "pytest_d4r.plugin.activation",
-    "pytest_d4r.plugin.attempt",
-    "pytest_d4r.run.recipe_cases",
+    "pytest_d4r.plugin.controller",
+    "pytest_d4r.run.run",
     "pytest_d4r.zluda.precompile",
 ]
 # pytest warns of each plugin that was imported before it could rewrite that plugin's asserts.

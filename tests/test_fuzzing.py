@@ -16,7 +16,7 @@ from pytest_d4r.ptx.binaries.modules import parse_binary
 from pytest_d4r.ptx.parser import ParsedModule
 from pytest_d4r.run.cases import Inputs
 from pytest_d4r.run.options import Options
-from pytest_d4r.run.recipe_cases import RecipeLaunches
+from pytest_d4r.run.recipes import RecipeLaunches
 from pytest_d4r.sources.capture.d4r_layout import parse_manifest, scan
 from pytest_d4r.sources.capture.facts import parse_facts
 from suites.conformance import forms

@@ -1,22 +1,211 @@
-"""The commit, or the patch of a series, that breaks a launch."""
+"""The commit, or the patch of a series, that breaks a launch.
+
+`git bisect` runs in a worktree of our own. A subject tests what each commit's build makes: ZLUDA's
+library, its offline compiler, or a kernel's source. Each of those becomes a side of `examine`.
+"""
 
 from collections.abc import Callable, Sequence
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Protocol
 
 from pytest_d4r.bisect.answer import Answer
-from pytest_d4r.bisect.git import Builder, commit_series, git, resolve, worktree
-from pytest_d4r.bisect.judge import CannotTell
-from pytest_d4r.bisect.sources import Sources
-from pytest_d4r.bisect.subjects import Failure, Subject, subject_of
-from pytest_d4r.errors import BuildError, UsageError
-from pytest_d4r.run.session import Session
+from pytest_d4r.bisect.git import Builder, commit_series, complete_checkout, git, resolve, worktree
+from pytest_d4r.bisect.judge import CannotTell, Judge, nothing_to_bisect
+from pytest_d4r.errors import BuildError, InputError, UsageError
+from pytest_d4r.judge.evidence import Evidence
+from pytest_d4r.judge.result import Direction
+from pytest_d4r.model import Module
+from pytest_d4r.run.cases import Case
+from pytest_d4r.run.results import Examination, rerun_command
+from pytest_d4r.run.run import Run
+from pytest_d4r.run.side import Edit, Side
 from pytest_d4r.support import progress
-from pytest_d4r.support.files import cache_root, leaves_folder
+from pytest_d4r.support.files import cache_root, leaves_folder, staged_folder, write_atomic
+from pytest_d4r.support.outputs import mark_cache
 from pytest_d4r.support.sources import is_source
-from pytest_d4r.support.text import listing
+from pytest_d4r.support.text import counted, listing
+from pytest_d4r.zluda.compilers import compiler_in
+from pytest_d4r.zluda.discovery import library_in
+
+
+@dataclass(frozen=True)
+class Failure:
+    id: str  # of the launch or the module
+    reason: str
+    command: str  # shows it again
+    kept: tuple[Path, Path] | None = None  # the good and the bad module, where no library differs
+
+
+class Subject(Protocol):
+    """Each path is what the build of one commit made."""
+
+    def start(self, good: Path, bad: Path) -> list[str]:
+        """Chooses the failure to follow. Returns remarks on that choice."""
+
+    def failure_of(self, built: Path) -> Failure | None:
+        """Raises `CannotTell` if another failure hides it."""
+
+    def close(self) -> None: ...
+
+
+def subject_of(run: Run) -> "_Compiles | _Replays":
+    """Its `product_in` finds what a build made in a worktree."""
+    return _Compiles(run) if run.options.compile_only else _Replays(run)
+
+
+class _Replays:
+    def __init__(self, run: Run) -> None:
+        self.product_in: Callable[[Path], Path | None] = library_in
+        self._run = run
+        self._good: Side | None = None
+
+    def _open(self, library: Path) -> Side:
+        run = self._run
+        side = run.open(run.choice.other_side(str(library), "--build"), run.only_switches)
+        return replace(side, edit=run.edits[0])
+
+    def start(self, good: Path, bad: Path) -> list[str]:
+        self._good = self._open(good)
+        self._options = replace(self._run.options, against=str(good))
+        self._judge = Judge(self._run, self._good, self._open(bad))
+        return self._judge.remarks
+
+    def failure_of(self, built: Path) -> Failure | None:
+        device = self._open(built)
+        if found := self._judge.shown_by(device):
+            command = rerun_command(found.case, device, self._good, self._options)
+            return Failure(found.case.id, found.reason, command)
+        return None
+
+    def close(self) -> None:
+        if self._good:
+            self._good.close()
+
+
+class _Compiles:
+    """Follows the first module that stops compiling, or else the first that grows too much."""
+
+    def __init__(self, run: Run) -> None:
+        self.product_in: Callable[[Path], Path | None] = compiler_in
+        self._run = run
+
+    def _examine(self, case: Case, target: str, built: Path) -> Examination:
+        run = self._run
+
+        def side(compiler: Path) -> Side:
+            choice = run.choice.other_side(str(compiler), "--library")
+            return replace(run.device(choice, run.only_switches, target), edit=run.edits[0])
+
+        return run.examine(case, side(built), side(self._good))
+
+    def start(self, good: Path, bad: Path) -> list[str]:
+        self._good = good
+        jobs = [(case, setup.target) for setup in self._run.setups for case in self._run.cases]
+        failing: dict[Direction, tuple[str, Examination]] = {}
+        for case, target in jobs:
+            examination = self._examine(case, target, bad)
+            failing.setdefault(examination.verdict.direction, (target, examination))
+            if Direction.NEW_ERROR in failing:
+                break
+        worst = failing.get(Direction.NEW_ERROR) or failing.get(Direction.GREW)
+        if not worst:
+            raise nothing_to_bisect(counted(len(jobs), "compile"))
+        self._target, self._worst = worst
+        progress.show(f"following {self._worst.case.id} on {self._target}")
+        return ["no kernel ran, and no output was compared"]
+
+    def failure_of(self, built: Path) -> Failure | None:
+        case = self._worst.case
+        examination = self._examine(case, self._target, built)
+        verdict = examination.verdict
+        if verdict.direction not in (Direction.NEW_ERROR, Direction.GREW):
+            return None
+        reason = verdict.reasons[0].partition("\n")[0]
+        if _kind(examination.evidence) == _kind(self._worst.evidence):
+            options = replace(self._run.options, against=str(self._good))
+            command = rerun_command(case, examination.candidate, None, options)
+            return Failure(case.id, reason, command)
+        if verdict.direction is Direction.GREW:
+            return None
+        raise CannotTell(f"{case.id}: {reason}")
+
+    def close(self) -> None:
+        pass
+
+
+def _kind(evidence: Evidence) -> str:
+    return evidence.candidate.fault.kind if evidence.candidate.fault else ""
+
+
+class Sources:
+    """Both the builder and the subject of such a search. What it builds is a commit's source file.
+
+    Each commit gets a worktree, so that its source is compiled with that commit's headers.
+    """
+
+    def __init__(self, run: Run, repository: Path, source: str) -> None:
+        if run.options.ptx or run.options.compile_only:
+            raise UsageError("--source cannot be used with --ptx or --compile-only")
+        self._run = run
+        self._repository = repository
+        self._source = source
+        self._worktrees = ExitStack()
+        self._trees: dict[str, Path] = {}  # by commit
+        self._edits: dict[Path, Edit] = {}
+
+    def build(self, commit: str) -> Path:
+        if commit not in self._trees:
+            self._trees[commit] = self._worktrees.enter_context(worktree(self._repository, commit))
+            complete_checkout(self._trees[commit], self._repository)
+        tree = self._trees[commit]
+        path = tree / self._source
+        try:
+            edit = Edit(path, self._run.options, moved=(self._repository, tree))
+            if not any(map(edit.module_for, self._run.cases)):
+                raise UsageError(f"{self._source} defines none of the selected kernels")
+        except (InputError, UsageError) as error:
+            raise BuildError(str(error)) from None
+        self._edits[path] = edit
+        return path
+
+    def _side(self, built: Path) -> Side:
+        return replace(self._run.candidate(), edit=self._edits[built])
+
+    def start(self, good: Path, bad: Path) -> list[str]:
+        self._good = self._side(good)
+        side = self._side(bad)
+        cases = [case for case in self._run.cases if side.edits(case) and self._good.edits(case)]
+        self._judge = Judge(self._run, self._good, side, cases)
+        return self._judge.remarks
+
+    def failure_of(self, built: Path) -> Failure | None:
+        side = self._side(built)
+        if not side.edits(self._judge.worst.case):
+            raise CannotTell(f"{self._source} does not define {self._judge.worst.case.kernel}")
+        found = self._judge.shown_by(side)
+        if not found:
+            return None
+        case = found.case
+        good = self._keep(self._good.module(case))
+        bad = self._keep(side.module(case))
+        options = replace(self._run.options, ptx=bad, against=str(good))
+        command = rerun_command(case, side, self._good, options)
+        return Failure(case.id, found.reason, command, kept=(good, bad))
+
+    def _keep(self, module: Module) -> Path:
+        """The worktrees go when the search ends, so the answer names PTX in the cache."""
+        folder = cache_root(self._run.options.cache_dir) / "bisect" / module.digest
+        path = folder / "module.ptx"
+        if not path.is_file():
+            with staged_folder(folder) as staged:
+                write_atomic(mark_cache(staged) / path.name, module.image)
+        return path
+
+    def close(self) -> None:
+        self._worktrees.close()
 
 
 @dataclass(frozen=True)
@@ -42,19 +231,19 @@ class Project:
             )
 
 
-def bisect_commits(session: Session, project: Project, good: str, bad: str) -> Answer:
+def bisect_commits(run: Run, project: Project, good: str, bad: str) -> Answer:
     good = resolve(project.repository, good)
     bad = resolve(project.repository, bad)
     if good == bad or git(project.repository, "merge-base", good, bad) != good:
         raise UsageError("--good must be an ancestor of --bad")
     with worktree(project.repository, bad) as tree:
         name_of = partial(git, tree, "log", "-1", "--format=%h %s")
-        search = _Search(session, project, tree, name_of)
+        search = _Search(run, project, tree, name_of)
         return search.run("commit", good, bad)
 
 
 def bisect_patches(
-    session: Session, project: Project, base: str, places: Sequence[Path], good: str
+    run: Run, project: Project, base: str, places: Sequence[Path], good: str
 ) -> Answer:
     patches = [file for place in places for file in _patch_files(place)]
     with worktree(project.repository, resolve(project.repository, base)) as tree:
@@ -65,7 +254,7 @@ def bisect_patches(
         if not starts:
             choices = listing([patch.name for patch in patches[:-1]])
             raise UsageError(f"--good takes a patch before the last one: {choices}")
-        search = _Search(session, project, tree, name_of=names.__getitem__)
+        search = _Search(run, project, tree, name_of=names.__getitem__)
         return search.run("patch", starts[0], last)
 
 
@@ -81,7 +270,7 @@ class _Search:
     """Drives `git bisect` in our worktree. The builder makes what the subject then tests."""
 
     def __init__(
-        self, session: Session, project: Project, tree: Path, name_of: Callable[[str], str]
+        self, run: Run, project: Project, tree: Path, name_of: Callable[[str], str]
     ) -> None:
         self._tree = tree
         self._name_of = name_of
@@ -90,15 +279,15 @@ class _Search:
         self._builder: Builder | Sources
         if project.source:
             top = Path(git(project.repository, "rev-parse", "--show-toplevel"))
-            self._subject = self._builder = Sources(session, top, project.source)
+            self._subject = self._builder = Sources(run, top, project.source)
         else:
-            subject = subject_of(session)
+            subject = subject_of(run)
             self._subject = subject
             self._builder = Builder(
                 tree=tree,
                 command=project.build,
                 library=project.library,
-                kept=cache_root(session.plan.settings.cache_dir) / "bisect",
+                kept=cache_root(run.options.cache_dir) / "bisect",
                 product_in=subject.product_in,
             )
 

@@ -16,7 +16,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from pytest_d4r.build.tools import tail
 from pytest_d4r.errors import BuildError, UsageError
 from pytest_d4r.support import progress
 from pytest_d4r.support.digests import digest, file_digest
@@ -24,6 +23,7 @@ from pytest_d4r.support.files import lies_in, staged_folder
 from pytest_d4r.support.outputs import CACHE_MARKER, mark_cache
 from pytest_d4r.support.processes import Streams, run_tool
 from pytest_d4r.support.programs import ProgramKind, program_kind
+from pytest_d4r.support.text import tail
 from pytest_d4r.zluda.cache import Watched
 from pytest_d4r.zluda.discovery import library_in, linked_llvm
 

@@ -10,19 +10,19 @@ from typing import Any
 from pytest_d4r.bisect.answer import Answer
 from pytest_d4r.bisect.explanation import explain
 from pytest_d4r.bisect.reproducer import can_reproduce, write_reproducer
-from pytest_d4r.bisect.sources import cases_with
 from pytest_d4r.bisect.suspects import Clue, Suspect, TraceReader
 from pytest_d4r.bisect.tracing import TracedSide, Tracer, handle_offsets
+from pytest_d4r.devices.cpu.device import CpuDevice
 from pytest_d4r.errors import D4rError, DeviceError, MarkedError, RaceError, UnprovenError
 from pytest_d4r.model import FIRST_INDIRECT, Launch, Outputs
 from pytest_d4r.ptx.parser import parse
 from pytest_d4r.ptx.probes import Probe, find_probes
 from pytest_d4r.run.cases import Case
-from pytest_d4r.run.edits import Edit, with_module
-from pytest_d4r.run.kinds import takes_switches
+from pytest_d4r.run.devices import takes_switches
 from pytest_d4r.run.options import Options
-from pytest_d4r.run.rerun import rerun_command
-from pytest_d4r.run.session import Session
+from pytest_d4r.run.results import rerun_command
+from pytest_d4r.run.run import Run
+from pytest_d4r.run.side import Edit
 from pytest_d4r.support import progress
 from pytest_d4r.support.outputs import refuse_inside
 from pytest_d4r.support.processes import command_line
@@ -41,11 +41,11 @@ class InstructionSearch:
     pass_approximate: bool = False
 
 
-def bisect_instruction(session: Session, search: InstructionSearch) -> Answer:
-    cases = session.plan.cases
+def bisect_instruction(run: Run, search: InstructionSearch) -> Answer:
+    cases = run.cases
     refuse_inside(search.output, {case.source for case in cases}, "--output")
-    good = _Chosen(session, search.good, other=search.bad)
-    bad = _Chosen(session, search.bad, other=search.good)
+    good = _Chosen(run, search.good, other=search.bad)
+    bad = _Chosen(run, search.bad, other=search.good)
     compared = 0
     for case in cases:
         try:
@@ -59,11 +59,11 @@ def bisect_instruction(session: Session, search: InstructionSearch) -> Answer:
         bad_outputs = _run(bad_side, case)
         if differing := _differing(good_outputs, bad_outputs):
             progress.show(f"{case.id} differs between the sides")
-            if race := _race(session, case, good_side.launch):
+            if race := _race(run, case, good_side.launch):
                 return race
             sides = (good_side, bad_side)
             scan = _Scan(sides, differing, pass_approximate=search.pass_approximate)
-            return _answer(scan, case, session.plan.settings, search.output)
+            return _answer(scan, case, run.options, search.output)
     if not compared:
         raise UnprovenError("every launch is marked, so none can be searched")
     launches = "launches" if compared == len(cases) else "launches that are not marked"
@@ -71,13 +71,13 @@ def bisect_instruction(session: Session, search: InstructionSearch) -> Answer:
     return Answer(is_found=False, lines=[f"{agreement}, so there is nothing to find"])
 
 
-def _race(session: Session, case: Case, good: Launch) -> Answer | None:
+def _race(run: Run, case: Case, good: Launch) -> Answer | None:
     """Two right translations of a kernel with a race may differ, so neither can be blamed.
 
     The bad side is not checked: a race that only it has comes from an edit, which is to blame.
     """
     try:
-        session.race_finder.run(good)
+        CpuDevice(races=True).run(good)
     except RaceError as error:
         lines = [f"{case.id} has a race, so its result is not defined:", str(error)]
         return Answer(is_found=False, lines=lines, facts={"launch": case.id, "race": str(error)})
@@ -89,21 +89,17 @@ def _race(session: Session, case: Case, good: Launch) -> Answer | None:
 class _Chosen:
     """What --good or --bad names. A file runs on the other side's device, or on the chosen one."""
 
-    def __init__(self, session: Session, name: str, other: str) -> None:
-        plan = session.plan
-        choice = plan.candidate
+    def __init__(self, run: Run, name: str, other: str) -> None:
+        choice = run.choice
         if devices := [side for side in (name, other) if not is_source(side)]:
             choice = choice.other_side(devices[0], "--good or --bad")
-        switches = plan.only_switches if takes_switches(choice) else Switches()
-        self.device = session.device(choice, switches)
+        switches = run.only_switches if takes_switches(choice) else Switches()
+        edit = Edit(Path(name), run.options) if is_source(name) else run.edits[0]
+        self.device = replace(run.device(choice, switches), edit=edit)
         self._name = name
-        self._edited = cases_with(plan, Edit(Path(name), plan.settings)) if is_source(name) else {}
 
     def side(self, case: Case, good: "_Chosen") -> TracedSide:
-        launch = case.launch_for(self.device, good.device)
-        if self._edited and (edited := self._edited[case.id].edited):
-            launch = with_module(launch, edited(self.device.info), case.kernel)
-        return TracedSide(self._name, self.device, launch)
+        return TracedSide(self._name, self.device, case.launch(self.device, good.device))
 
 
 def _run(side: TracedSide, case: Case) -> Outputs:
@@ -253,8 +249,7 @@ def _answer(scan: _Scan, case: Case, settings: Options, output: Path) -> Answer:
 def _replay_command(case: Case, bad: TracedSide, settings: Options) -> str:
     if is_source(bad.name):
         settings = replace(settings, ptx=Path(bad.name))
-        case = replace(case, edited=lambda _: bad.launch.module)
-    return rerun_command(case, bad.device, settings)
+    return rerun_command(case, bad.device, None, settings)
 
 
 def _recipe_command(recipe: Path, bad: TracedSide, settings: Options) -> str:

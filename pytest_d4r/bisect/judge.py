@@ -4,25 +4,20 @@ A history may hold a harmless change of rounding before the fault. The gate fail
 bisection that asked only the gate would end at the rounding. This one follows the worst failure.
 """
 
-import math
-from collections.abc import Mapping, Sequence
-from contextlib import closing
+from collections.abc import Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass
 
-from pytest_d4r.errors import UsageError
-from pytest_d4r.judge.evidence import Fault, Origin
-from pytest_d4r.judge.movement import Movement
-from pytest_d4r.judge.outcome import outcome
-from pytest_d4r.judge.words import Outcome
+from pytest_d4r.errors import D4rError, UsageError
+from pytest_d4r.judge.evidence import Fault
+from pytest_d4r.judge.movement import Movement, movement_results
+from pytest_d4r.judge.ranking import Measure, measure_of
+from pytest_d4r.judge.result import Outcome
 from pytest_d4r.run.cases import Case
-from pytest_d4r.run.device import Side
-from pytest_d4r.run.examination import Examination
-from pytest_d4r.run.session import Session
+from pytest_d4r.run.run import Run
+from pytest_d4r.run.side import Side
 from pytest_d4r.support import progress
 from pytest_d4r.support.text import counted
-
-# Bytes with no type have no size of error. They rank above rounding and below a gross fault.
-_UNTYPED_SIZE = 0.01
 
 
 class CannotTell(Exception):
@@ -54,14 +49,8 @@ class Symptom:
     bits: str = ""  # of an output with no type
 
     @property
-    def size(self) -> float:
-        """Of the error's largest rise. Beyond an element's own magnitude, all garbage is alike."""
-        if not self.movement:
-            return math.inf
-        if self.movement.unranked:
-            return _UNTYPED_SIZE
-        rise = self.movement.largest_rise
-        return rise if math.isinf(rise) else min(rise, 1)
+    def measure(self) -> Measure:
+        return measure_of(movement_results([self.movement])) if self.movement else Measure()
 
     @property
     def reason(self) -> str:
@@ -79,31 +68,28 @@ class Symptom:
             return bool(self.fault and worst.fault and self.fault.kind == worst.fault.kind)
         assert self.movement
         assert worst.movement
-        is_as_large = self.size >= worst.size / 2
+        # At least half as bad, in the terms by which failures are ranked.
+        is_sound, harm, _ = self.measure.key
+        is_as_large = (is_sound, 2 * harm) <= worst.measure.key[:2]
         return self.movement.key == worst.movement.key and is_as_large and self.bits == worst.bits
-
-
-def _has_one_module(case: Case, device: Side) -> bool:
-    theirs = case.baseline_edited
-    return not theirs or theirs(device.info).digest == case.module(device).digest
 
 
 class Judge:
     def __init__(
         self,
-        session: Session,
+        run: Run,
         good: Side,
         bad: Side,
         cases: Sequence[Case] | None = None,
     ) -> None:
-        self._session = session
+        self._run = run
         self._good = good
-        cases = session.plan.cases if cases is None else cases
+        cases = run.cases if cases is None else cases
         with closing(bad):
             found = self._all_symptoms(cases, bad)
         if not found:
             raise nothing_to_bisect(counted(len(cases), "launch"))
-        self.worst = max(found, key=lambda symptom: (bool(symptom.fault), symptom.size))
+        self.worst = min(found, key=lambda symptom: (not symptom.fault, symptom.measure.key))
         # With no types, any of them may be the fault, so the search is for all their very bits.
         self._followed = [each for each in found if each.bits] if self.worst.bits else [self.worst]
         self.remarks: list[str] = []
@@ -121,16 +107,12 @@ class Judge:
         progress.show(f"{failing} of {counted(len(cases), 'launch')} failed on the bad side")
         progress.show(f"following {self.worst.case.id}: {self.worst.reason}")
 
-    def shown_by(self, candidate: Side, cases: Mapping[str, Case] | None = None) -> Symptom | None:
-        """The failure as the candidate shows it, if it does. The candidate is closed.
-
-        `cases` are by id, for a candidate that has modules of its own.
-        """
+    def shown_by(self, candidate: Side) -> Symptom | None:
+        """The failure as the candidate shows it, if it does. The candidate is closed."""
         alike = []
         with closing(candidate):
             for followed in self._followed:
-                case = cases[followed.case.id] if cases else followed.case
-                found = self._symptoms(case, candidate)
+                found = self._symptoms(followed.case, candidate)
                 if match := next((each for each in found if each.is_like(followed)), None):
                     alike.append(match)
                 elif found and found[0].fault:
@@ -149,20 +131,23 @@ class Judge:
         return found
 
     def _symptoms(self, case: Case, candidate: Side) -> list[Symptom]:
-        if candidate.runs_as(self._good, case.kernel) and _has_one_module(case, candidate):
-            return []
-        evidence = Examination(self._session, case, candidate, self._good).evidence
-        baseline = evidence.baseline
-        fault = baseline.fault if baseline else evidence.fault
-        if fault and fault.origin is not Origin.CANDIDATE:
+        with suppress(D4rError):  # the examination meets it again
+            if candidate.is_same(self._good, case):
+                return []
+        examination = self._run.examine(case, candidate, self._good)
+        evidence = examination.evidence
+        old = evidence.baseline
+        if fault := old.fault if old else evidence.candidate.fault:
             raise _NoComparison(case, fault)
-        if not baseline or outcome(evidence).outcome is not Outcome.FAIL:
+        if examination.verdict.outcome is not Outcome.FAIL:
             return []
-        if not evidence.comparison:
-            return [Symptom(case, fault=evidence.fault)]
-        bits = {each.part.key: each.bits for each in evidence.comparison.differences}
-        return [
+        replay = evidence.candidate.replay
+        if (fault := evidence.candidate.fault) or not replay:
+            return [Symptom(case, fault=fault)]
+        bits = {each.part.key: each.bits for each in replay.comparison.differences}
+        moved = [
             Symptom(case, movement=each, bits=bits[each.key] if each.unranked else "")
-            for each in baseline.movements
+            for each in evidence.movements
             if each.rose or each.unranked
         ]
+        return moved or [Symptom(case, fault=evidence.race)] * bool(evidence.race)

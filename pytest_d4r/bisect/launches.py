@@ -8,14 +8,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pytest_d4r.bisect.answer import Answer
-from pytest_d4r.errors import D4rError, UsageError
+from pytest_d4r.errors import DeviceError, InputError, UnprovenError, UsageError
+from pytest_d4r.judge.evidence import Replay
 from pytest_d4r.judge.outputs import Comparison, array_digest, output_results
+from pytest_d4r.judge.ranking import Measure, measure_of
+from pytest_d4r.judge.result import State, Step
 from pytest_d4r.model import Array, Blob, ImageShape, Launch, Outputs
 from pytest_d4r.run.cases import Case
-from pytest_d4r.run.device import Side
-from pytest_d4r.run.replay import replay
-from pytest_d4r.run.rerun import rerun_command
-from pytest_d4r.run.session import Session
+from pytest_d4r.run.results import rerun_command
+from pytest_d4r.run.run import Run
+from pytest_d4r.run.side import Side
 from pytest_d4r.support.text import agreeing
 
 _CELL = 16  # bytes that are carried together
@@ -105,21 +107,26 @@ class _Distance:
 
     differing: int
     psnr: float | None  # None where it is infinite
+    measure: Measure
 
     @classmethod
     def of(cls, comparison: Comparison) -> "_Distance":
         outputs = output_results(comparison)
         psnr = min((output.psnr for output in outputs), default=math.inf)
         differing = sum(output.differing for output in outputs)
-        return cls(differing, None if psnr == math.inf else psnr)
+        return cls(differing, None if psnr == math.inf else psnr, measure_of(outputs))
 
-    @property
-    def largest_first(self) -> tuple[float, int]:
-        return (math.inf if self.psnr is None else self.psnr, -self.differing)
+    def facts(self) -> dict[str, Any]:
+        share, error, _ = self.measure
+        return {
+            "differing": self.differing,
+            "psnr": self.psnr,
+            "wrong_share": share,
+            "relative_error": error,
+        }
 
     def __str__(self) -> str:
-        count = f"{self.differing:,}" if self.differing else "-"
-        return count if self.psnr is None else f"{count}, {self.psnr:.1f} dB"
+        return f"{self.differing:,}: {self.measure}" if self.differing else "-"
 
 
 @dataclass(frozen=True)
@@ -133,17 +140,17 @@ class _Measured:
             "id": self.case.id,
             "kernel": self.case.kernel,
             "frame": self.case.frame,
-            "alone": vars(self.alone),
-            "carried": vars(self.carried),
+            "alone": self.alone.facts(),
+            "carried": self.carried.facts(),
         }
 
 
-def bisect_launches(session: Session) -> Answer:
-    cases = session.plan.cases
-    device = session.checked_candidate()
+def bisect_launches(run: Run) -> Answer:
+    cases = run.cases
+    device = run.candidate()
     _require_one_order(cases)
     carrier = _Carrier()
-    rows = [_measure(case, device, carrier) for case in cases]
+    rows = [_measure(run, case, device, carrier) for case in cases]
     launches = [row.facts() for row in rows]
 
     first = next((row.case for row in rows if row.alone.differing), None)
@@ -151,12 +158,12 @@ def bisect_launches(session: Session) -> Answer:
         matching = agreeing(len(rows), "the launch matches", f"all {len(rows)} launches match")
         line = f"{matching} the capture, so there is no error to follow"
         return Answer(is_found=False, lines=[line], facts={"launches": launches})
-    worst = min(rows, key=lambda row: row.carried.largest_first)
+    worst = min(rows, key=lambda row: row.carried.measure.key)
     line = f"the error starts in {first.id}, and is largest in {worst.case.id} ({worst.carried})"
     return Answer(
         is_found=True,
         lines=[*_table(rows), line],
-        reproduce=rerun_command(first, device, session.plan.settings),
+        reproduce=rerun_command(first, device, None, run.options),
         facts={"first": first.id, "largest": worst.case.id, "launches": launches},
     )
 
@@ -171,20 +178,25 @@ def _require_one_order(cases: Sequence[Case]) -> None:
         )
 
 
-def _measure(case: Case, device: Side, carrier: _Carrier) -> _Measured:
-    try:
-        launch = case.load(device)
-        alone = replay(launch, device)
-        fed = carrier.carry(launch)
-        carried = alone if fed == launch else replay(fed, device)
-    except D4rError as error:
-        raise type(error)(f"{case.id}: {error}") from None
-    carrier.remember(launch, carried.outputs, carried.comparison)
+def _measure(run: Run, case: Case, device: Side, carrier: _Carrier) -> _Measured:
+    def replayed(launch: Launch | None = None) -> Replay:
+        trial = run.examine(case, device, launch=launch).evidence.candidate
+        if trial.fault:
+            kind = InputError if trial.fault.step is Step.READ else DeviceError
+            is_unproven = trial.fault.state is State.UNPROVEN
+            raise (UnprovenError if is_unproven else kind)(f"{case.id}: {trial.fault.message}")
+        assert trial.replay
+        return trial.replay
+
+    alone = replayed()
+    fed = carrier.carry(alone.launch)
+    carried = alone if fed == alone.launch else replayed(fed)
+    carrier.remember(alone.launch, carried.produced.outputs, carried.comparison)
     return _Measured(case, _Distance.of(alone.comparison), _Distance.of(carried.comparison))
 
 
 def _table(rows: list[_Measured]) -> Iterator[str]:
     width = max(len(row.case.id) for row in rows)
-    yield f"{'launch':{width}}  frame  {'differ alone':>20}  {'differ carried':>20}"
+    yield f"{'launch':{width}}  frame  {'differ alone':>32}  {'differ carried':>32}"
     for row in rows:
-        yield f"{row.case.id:{width}}  {row.case.frame:5}  {row.alone!s:>20}  {row.carried!s:>20}"
+        yield f"{row.case.id:{width}}  {row.case.frame:5}  {row.alone!s:>32}  {row.carried!s:>32}"

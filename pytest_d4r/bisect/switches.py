@@ -2,25 +2,26 @@
 
 from collections.abc import Callable
 from contextlib import closing
+from dataclasses import replace
 from functools import cache
 from itertools import combinations
 
 from pytest_d4r.bisect.answer import Answer
 from pytest_d4r.bisect.judge import CannotTell, Judge, Symptom
 from pytest_d4r.errors import UsageError
-from pytest_d4r.run.device import Side
-from pytest_d4r.run.rerun import rerun_command
-from pytest_d4r.run.session import Session
+from pytest_d4r.run.results import rerun_command
+from pytest_d4r.run.run import Run
+from pytest_d4r.run.side import Side
 from pytest_d4r.support import progress
 from pytest_d4r.zluda.switches import Switches, switch_sets
 
 _TRIED_IN_FULL = 2  # every change of up to this many switches
 
 
-def bisect_switches(session: Session, good: str, bad: str) -> Answer:
-    settings = session.plan.settings
-    before = dict(switch_sets([good], settings.root)[0].values)
-    after = dict(switch_sets([bad], settings.root)[0].values)
+def bisect_switches(run: Run, good: str, bad: str) -> Answer:
+    options = run.options
+    before = dict(switch_sets([good], options.root)[0].values)
+    after = dict(switch_sets([bad], options.root)[0].values)
     changed = tuple(sorted(key for key in before | after if before.get(key) != after.get(key)))
     if not changed:
         raise UsageError("--good and --bad are the same switches")
@@ -31,10 +32,10 @@ def bisect_switches(session: Session, good: str, bad: str) -> Answer:
         return Switches(tuple(sorted((kept | taken).items())))
 
     def opened(keys: tuple[str, ...]) -> Side:
-        return session.open(session.plan.candidate, applied(keys))
+        return replace(run.open(run.choice, applied(keys)), edit=run.edits[0])
 
     with closing(opened(())) as baseline:
-        judge = Judge(session, baseline, opened(changed))
+        judge = Judge(run, baseline, opened(changed))
 
         @cache
         def fails(keys: tuple[str, ...]) -> Symptom | None:
@@ -56,7 +57,7 @@ def bisect_switches(session: Session, good: str, bad: str) -> Answer:
     lines = [f"the smallest change that fails is {change}", f"{found.case.id}: {found.reason}"]
     facts = {"changes": {key: after.get(key) for key in needed}, "launch": found.case.id}
     with closing(opened(needed)) as device:
-        command = rerun_command(found.case, device, settings)
+        command = rerun_command(found.case, device, None, options)
     return Answer(is_found=True, lines=[*lines, *judge.remarks], reproduce=command, facts=facts)
 
 

@@ -24,7 +24,7 @@ from pytest_d4r.ptx.instrument import SPARE_WORDS, header_words, instrument
 from pytest_d4r.ptx.parser import parse
 from pytest_d4r.ptx.probes import Probe
 from pytest_d4r.ptx.syntax import align_up
-from pytest_d4r.run.device import Side
+from pytest_d4r.run.side import Side
 
 TRACE_WORDS = 8 << 20  # for each side
 _GOOD = 0  # the order of the sides here, and of a probe's sites

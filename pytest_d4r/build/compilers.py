@@ -21,14 +21,14 @@ from typing import Any, Protocol
 import psutil
 
 from pytest_d4r.build import headers
-from pytest_d4r.build.tools import Runner, identity, tail
+from pytest_d4r.build.tools import Runner, identity
 from pytest_d4r.errors import BuildError
 from pytest_d4r.ptx.names import instance_note
 from pytest_d4r.support import limits
 from pytest_d4r.support.cache import Depends, Observation, is_fresh, observe
 from pytest_d4r.support.extras import install_command
 from pytest_d4r.support.files import lies_in, read_bytes
-from pytest_d4r.support.text import read_text
+from pytest_d4r.support.text import read_text, tail
 
 OLDEST_CUDA = (12, 3)
 

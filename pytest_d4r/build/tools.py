@@ -15,6 +15,7 @@ from pytest_d4r.errors import BuildError, UsageError
 from pytest_d4r.support import progress
 from pytest_d4r.support.digests import stamp
 from pytest_d4r.support.processes import run_tool
+from pytest_d4r.support.text import tail
 
 
 class ToolOptions(Protocol):
@@ -48,9 +49,6 @@ class TextureOptions(ToolOptions, Protocol):
 
     @property
     def jobs(self) -> int: ...
-
-
-_TAIL_LINES = 40
 
 
 @dataclass(frozen=True)
@@ -96,10 +94,6 @@ class Runner:
             usage = [line for line in log.splitlines() if "registers" in line or "entry f" in line]
             seconds = time.perf_counter() - started
             progress.show("\n  ".join([f"d4r: {seconds:.2f} s: {shlex.join(words)}", *usage]))
-
-
-def tail(log: str) -> str:
-    return "\n".join(log.strip().splitlines()[-_TAIL_LINES:])
 
 
 def identity(tool: Path) -> str:

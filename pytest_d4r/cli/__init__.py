@@ -9,14 +9,12 @@ from contextlib import redirect_stderr, redirect_stdout
 from typing import TextIO
 
 from pytest_d4r import __version__
-from pytest_d4r.cli.commands import COMMANDS, overview
+from pytest_d4r.cli.commands import COMMANDS, FAILED, WRONG_USE, overview
 from pytest_d4r.errors import D4rError, InputError, UsageError, machine_problem
 from pytest_d4r.support.processes import Terminated, sigterm_as_interrupt
 from pytest_d4r.support.text import printable
 
 _STRICT_HANDLERS = ("strict", "surrogateescape")
-FAILED = 1
-WRONG_USE = 2
 INTERRUPTED = 130
 TERMINATED = 143
 

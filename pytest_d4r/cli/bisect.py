@@ -9,10 +9,10 @@ from pytest_d4r.bisect.commits import Project, bisect_commits, bisect_patches
 from pytest_d4r.bisect.instruction import InstructionSearch, bisect_instruction
 from pytest_d4r.bisect.launches import bisect_launches
 from pytest_d4r.bisect.switches import bisect_switches
-from pytest_d4r.cli import FAILED
-from pytest_d4r.cli.arguments import (
+from pytest_d4r.cli.commands import (
     BUILDS,
     DEVICE,
+    FAILED,
     SELECTION,
     SUPPLIES,
     add_json_flag,
@@ -20,15 +20,10 @@ from pytest_d4r.cli.arguments import (
     path,
     print_json,
     settings_of,
-    typed_settings,
 )
 from pytest_d4r.errors import UsageError
-from pytest_d4r.run.idle_supplies import refuse_idle_supplies
 from pytest_d4r.run.options import OPTIONS, anchor
-from pytest_d4r.run.plan import Plan
-from pytest_d4r.run.session import Session, open_session
-from pytest_d4r.run.supplies import COMPILER_OPTIONS, refuse_compiler_options, refuse_replay_options
-from pytest_d4r.support.sources import is_cxx
+from pytest_d4r.run.run import Run
 from pytest_d4r.support.text import printable
 
 _KINDS = {
@@ -39,8 +34,6 @@ _KINDS = {
     "instruction": "the first instruction whose result differs although its operands agree",
 }
 _SIDE_METAVARS = {"commits": "REVISION", "switches": "SET", "instruction": "SIDE"}
-# The options of each kind that may name a source of kernels.
-_FILE_OPTIONS = {"commits": ("source",), "patches": ("source",), "instruction": ("good", "bad")}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -94,9 +87,9 @@ def run(parsed: argparse.Namespace) -> int:
         raise UsageError("--dll needs --compile-only. For a replay, name it with --modules.")
     if settings.compile_only:  # the good end will be the baseline
         settings = replace(settings, against="zluda")
-    with open_session(settings) as session:
-        _refuse_idle_options(parsed, session.plan)
-        answer = _answer(parsed, session)
+    with Run(settings) as opened:
+        opened.refuse_idle_modules()
+        answer = _answer(parsed, opened)
     if parsed.json:
         print_json(answer.as_json())
     else:
@@ -104,25 +97,13 @@ def run(parsed: argparse.Namespace) -> int:
     return 0 if answer.is_found else FAILED
 
 
-def _refuse_idle_options(parsed: argparse.Namespace, plan: Plan) -> None:
-    typed = list(typed_settings(parsed))
-    files = [getattr(parsed, name) for name in _FILE_OPTIONS.get(parsed.kind, ())]
-    if any(is_cxx(file) for file in files):
-        typed = [name for name in typed if name not in COMPILER_OPTIONS]  # they serve that file
-    refuse_compiler_options(plan.settings, typed, prefix="--")
-    if plan.targets:
-        refuse_replay_options(typed, plan.settings.facts, prefix="--")
-    else:
-        refuse_idle_supplies(plan, typed)
-
-
-def _answer(parsed: argparse.Namespace, session: Session) -> Answer:
+def _answer(parsed: argparse.Namespace, opened: Run) -> Answer:
     if parsed.kind == "launches":
-        return bisect_launches(session)
+        return bisect_launches(opened)
     if parsed.kind == "switches":
-        if session.plan.settings.switches:
+        if opened.options.switches:
             raise UsageError("give the switches as --good and --bad")
-        return bisect_switches(session, parsed.good, parsed.bad)
+        return bisect_switches(opened, parsed.good, parsed.bad)
     if parsed.kind == "instruction":
         search = InstructionSearch(
             good=anchor(OPTIONS["against"], parsed.good, Path.cwd()),
@@ -130,10 +111,10 @@ def _answer(parsed: argparse.Namespace, session: Session) -> Answer:
             output=parsed.output,
             pass_approximate=parsed.pass_approximate,
         )
-        return bisect_instruction(session, search)
+        return bisect_instruction(opened, search)
     project = Project(parsed.repo, build=parsed.build, library=parsed.library, source=parsed.source)
     if parsed.kind == "commits":
-        return bisect_commits(session, project, parsed.good, parsed.bad)
+        return bisect_commits(opened, project, parsed.good, parsed.bad)
     return bisect_patches(
-        session, project, base=parsed.base, places=parsed.patches, good=parsed.good
+        opened, project, base=parsed.base, places=parsed.patches, good=parsed.good
     )

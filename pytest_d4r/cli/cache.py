@@ -4,7 +4,7 @@ import argparse
 import math
 from pathlib import Path
 
-from pytest_d4r.cli.arguments import add_settings, settings_of
+from pytest_d4r.cli.commands import add_settings, settings_of
 from pytest_d4r.errors import UsageError
 from pytest_d4r.support.cache import prune, stored
 from pytest_d4r.support.files import cache_root

@@ -3,7 +3,7 @@
 import argparse
 import math
 
-from pytest_d4r.cli.arguments import path
+from pytest_d4r.cli.commands import path
 from pytest_d4r.devices.emulator.hip.environment import runnable_gpu
 from pytest_d4r.errors import UsageError
 from pytest_d4r.intercept.capturing import capture_program

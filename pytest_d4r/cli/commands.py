@@ -1,6 +1,25 @@
-"""The `d4r` command's subcommands, as its help shows them."""
+"""What the `d4r` command's subcommands share: their help, their options, and how a report ends.
 
-from typing import NamedTuple
+The options are pytest's, without the `d4r-` prefix.
+"""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pytest_d4r.errors import UsageError
+from pytest_d4r.judge import conclude
+from pytest_d4r.report import text
+from pytest_d4r.report.documents import Report, spell_infinities
+from pytest_d4r.report.files import write_reports
+from pytest_d4r.report.gallery import Gallery
+from pytest_d4r.run.options import OPTIONS, REPORTS, Options, anchor, grouped
+from pytest_d4r.support.files import user_path
+from pytest_d4r.support.text import printable
+
+FAILED = 1
+WRONG_USE = 2
 
 
 class Command(NamedTuple):
@@ -76,3 +95,77 @@ def overview() -> str:
         lines += [f"  {name:{width}}{command.summary}" for name, command in commands.items()]
         lines.append("")
     return "\n".join([*lines, "`d4r COMMAND --help` has the options, and an example."])
+
+
+DEVICE = ("device", "zluda", "rocm", "switches", "timeout", "compile_timeout")
+SUPPLIES = ("modules", "ptx", "facts", "tex", "zero_stand_ins", "ignore", "pad")
+SELECTION = ("capture", "recipe", "suite", "kernel", "frame")
+BUILDS = ("compiler", "arch", "ptx_version", "cache_dir", "show_commands")
+
+
+def add_settings(parser: argparse.ArgumentParser, *names: str) -> None:
+    for title, members in grouped(names).items():
+        group = parser.add_argument_group(f"to {title}")
+        for option in members:
+            # Error messages name pytest's spelling, so that one works here too.
+            flags = f"--{option.dashed}", f"--d4r-{option.dashed}"
+            shared: dict[str, Any] = {"dest": f"d4r_{option.name}", "help": option.help}
+            if option.kind == "flag":
+                group.add_argument(*flags, action="store_true", default=None, **shared)
+            else:
+                action = "append" if option.repeats else "store"
+                group.add_argument(*flags, action=action, metavar=option.metavar, **shared)
+
+
+def settings_of(parsed: argparse.Namespace) -> Options:
+    here = Path.cwd()
+    root = next(
+        (each for each in (here, *here.parents) if (each / "pyproject.toml").is_file()), here
+    )
+    typed = typed_settings(parsed)
+    plain = {name: anchor(OPTIONS[name], value, here) for name, value in typed.items()}
+    return Options.from_plain(root, plain, typed=frozenset(typed), prefix="--")
+
+
+def typed_settings(parsed: argparse.Namespace) -> dict[str, Any]:
+    values = {name: getattr(parsed, f"d4r_{name}", None) for name in OPTIONS}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def path(text: str) -> Path:
+    return user_path(text, Path.cwd())
+
+
+def add_json_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def print_json(document: dict[str, Any]) -> None:
+    plain = json.dumps(spell_infinities({"version": 1, **document}), indent=1, default=str)
+    print(plain.replace("##", "#\\u0023"))  # the same string to a parser, and no command to CI
+
+
+def report_paths(settings: Options) -> dict[str, Path]:
+    return {name: getattr(settings, name) for name in REPORTS if getattr(settings, name)}
+
+
+def finish(
+    report: Report, gallery: Gallery, paths: dict[str, Path], *, shows_failures: bool = False
+) -> int:
+    """Prints the report and writes its files. Returns the command's exit status."""
+    lines = []
+    if shows_failures:
+        lines += [f"{text.failure_text(each)}\n" for each in report.results if each.has_failed]
+    lines += [*report.devices, *text.summary(report.results), *report.remarks]
+    lines += [*report.causes]
+    print(printable(*lines), flush=True)
+    if troubles := write_reports(paths, report, gallery):
+        raise UsageError("\n".join(troubles.values()))
+    return exit_status(report.exit_status)
+
+
+def exit_status(of_pytest: int) -> int:
+    """The command numbers its exit statuses as argparse does, and pytest has its own."""
+    if of_pytest == conclude.WRONG_USE:
+        return WRONG_USE
+    return 0 if of_pytest == conclude.PASSED else FAILED

@@ -1,19 +1,21 @@
 """`d4r compare A B`."""
 
 import argparse
-from contextlib import closing
 from dataclasses import replace
 
-from pytest_d4r.cli.arguments import add_settings, path, settings_of, typed_settings
-from pytest_d4r.cli.reporting import finish, report_paths
-from pytest_d4r.errors import UsageError
+from pytest_d4r.cli.commands import (
+    add_settings,
+    finish,
+    path,
+    report_paths,
+    settings_of,
+)
 from pytest_d4r.judge.rules import Bless
 from pytest_d4r.report.files import named_reports, report_outputs
-from pytest_d4r.run.comparing import USUAL_PROFILE, Comparer, Question
+from pytest_d4r.run.compare import USUAL_PROFILE, compare_folders
 from pytest_d4r.run.destinations import claim_outputs
 from pytest_d4r.run.options import REPORTS
-from pytest_d4r.run.plan import Plan
-from pytest_d4r.run.session import Session
+from pytest_d4r.run.run import Run
 from pytest_d4r.support.outputs import Output, blank_old
 from pytest_d4r.support.text import printable
 
@@ -33,16 +35,13 @@ def run(parsed: argparse.Namespace) -> int:
     inputs = (parsed.first, parsed.second)
     outputs = report_outputs(named_reports(parsed), "--")
     blank_old(outputs, inputs)
-    settings = settings_of(parsed)
-    if "psnr_floor" in typed_settings(parsed) and not parsed.snapshot_update:
-        raise UsageError("--psnr-floor has no effect without --snapshot-update")
+    settings = replace(
+        settings_of(parsed), bless=Bless.ALWAYS if parsed.snapshot_update else Bless.NEVER
+    )
     reports = report_paths(settings)
     if parsed.snapshot_update:
         outputs.append(Output("--snapshots", settings.snapshot_folder))
     for remark in claim_outputs(outputs, replace(settings, capture=inputs), *inputs):
         print(printable(remark))
-    plan = Plan.of(settings, Bless.ALWAYS if parsed.snapshot_update else Bless.NEVER)
-    with closing(Session(plan)) as session:
-        comparer = Comparer(session, Question(parsed.first, parsed.second, parsed.profile))
-        report = comparer.report()
-    return finish(report, comparer.gallery, reports, shows_failures=True)
+    report, gallery = compare_folders(Run(settings), parsed.first, parsed.second, parsed.profile)
+    return finish(report, gallery, reports, shows_failures=True)

@@ -8,7 +8,7 @@ from pathlib import Path
 from pytest_d4r.build import passes
 from pytest_d4r.build.compilers import Source
 from pytest_d4r.build.jit import Jit
-from pytest_d4r.cli.arguments import BUILDS, add_settings, path, settings_of
+from pytest_d4r.cli.commands import BUILDS, add_settings, path, settings_of
 from pytest_d4r.devices.protocol import DeviceInfo
 from pytest_d4r.errors import InputError, UsageError
 from pytest_d4r.ptx.names import find_kernel, instances_among

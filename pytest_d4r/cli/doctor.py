@@ -11,16 +11,15 @@ from pathlib import Path
 
 from pytest_d4r.build.jit import choose_compiler
 from pytest_d4r.build.texture.steps import LLVM_TOOLS, find_tool
-from pytest_d4r.cli import FAILED
-from pytest_d4r.cli.arguments import add_json_flag, add_settings, print_json, settings_of
+from pytest_d4r.cli.commands import FAILED, add_json_flag, add_settings, print_json, settings_of
 from pytest_d4r.devices import self_test
 from pytest_d4r.devices.driver.device import DriverDevice
 from pytest_d4r.devices.driver.features import MissingFeature
 from pytest_d4r.devices.protocol import Device
 from pytest_d4r.errors import D4rError
-from pytest_d4r.run.choice import DeviceChoice
-from pytest_d4r.run.kinds import DeviceOptions, open_device
+from pytest_d4r.run.devices import open_device
 from pytest_d4r.run.options import Options
+from pytest_d4r.run.side import DeviceChoice
 from pytest_d4r.support.extras import install_command
 from pytest_d4r.support.files import cache_root
 from pytest_d4r.support.outputs import mark_cache
@@ -57,8 +56,7 @@ def examine(settings: Options) -> Iterator[Check]:
 
 def _open(settings: Options, device: str, zluda: str) -> Device:
     switches = switch_sets(settings.switches, settings.root)[0]
-    options = DeviceOptions(rocm=settings.rocm, cache_dir=settings.cache_dir, wrapper=settings.wrap)
-    return open_device(DeviceChoice.parse(device, zluda), switches, options).backend
+    return open_device(DeviceChoice.parse(device, zluda), switches, settings).backend
 
 
 def _zluda_builds(settings: Options) -> Iterator[Check]:

@@ -2,8 +2,7 @@
 
 import argparse
 
-from pytest_d4r.cli import FAILED
-from pytest_d4r.cli.arguments import path
+from pytest_d4r.cli.commands import FAILED, path
 from pytest_d4r.ptx.binaries.modules import read_binary
 from pytest_d4r.support.outputs import OwnedFolder, refuse_inside
 from pytest_d4r.support.text import counted, printable

@@ -2,8 +2,8 @@
 
 import argparse
 
-from pytest_d4r.cli import FAILED
-from pytest_d4r.cli.arguments import (
+from pytest_d4r.cli.commands import (
+    FAILED,
     add_json_flag,
     add_settings,
     path,
@@ -51,7 +51,7 @@ def run(parsed: argparse.Namespace) -> int:
 
 
 def _run_with_zluda(parsed: argparse.Namespace, settings: Options) -> int:
-    from pytest_d4r.run.compile_inspection import inspect_with_zluda
+    from pytest_d4r.run.survey import inspect_with_zluda
 
     found = inspect_with_zluda(parsed.path, settings)
     if parsed.json:

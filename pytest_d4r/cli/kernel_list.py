@@ -2,7 +2,7 @@
 
 import argparse
 
-from pytest_d4r.cli.arguments import path
+from pytest_d4r.cli.commands import path
 from pytest_d4r.support.text import counted
 from pytest_d4r.zluda.overrides import KERNEL_LIST, write_kernel_list
 

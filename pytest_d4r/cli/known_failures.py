@@ -2,8 +2,8 @@
 
 import argparse
 
-from pytest_d4r.cli.arguments import path
-from pytest_d4r.run.known_updates import update_known_failures
+from pytest_d4r.cli.commands import path
+from pytest_d4r.run.upkeep import update_known_failures
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -2,8 +2,7 @@
 
 import argparse
 
-from pytest_d4r.cli.arguments import add_settings, path, settings_of
-from pytest_d4r.cli.reporting import finish
+from pytest_d4r.cli.commands import add_settings, finish, path, settings_of
 from pytest_d4r.errors import UsageError
 from pytest_d4r.report.files import is_shard_report, named_reports, report_outputs
 from pytest_d4r.report.merging import merge

@@ -3,7 +3,7 @@
 import argparse
 import os
 
-from pytest_d4r.cli.arguments import path
+from pytest_d4r.cli.commands import path
 from pytest_d4r.errors import UsageError
 from pytest_d4r.sources.capture.folder import find_captures
 from pytest_d4r.sources.capture.packing import pack

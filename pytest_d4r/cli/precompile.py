@@ -5,8 +5,14 @@ import re
 from collections import Counter
 from dataclasses import asdict
 
-from pytest_d4r.cli import FAILED
-from pytest_d4r.cli.arguments import add_json_flag, add_settings, path, print_json, settings_of
+from pytest_d4r.cli.commands import (
+    FAILED,
+    add_json_flag,
+    add_settings,
+    path,
+    print_json,
+    settings_of,
+)
 from pytest_d4r.errors import InputError, UsageError
 from pytest_d4r.ptx.binaries.modules import module_files, read_binary
 from pytest_d4r.run.options import Options

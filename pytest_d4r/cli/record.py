@@ -1,29 +1,27 @@
 """`d4r record RECIPE_OR_CAPTURE OUTDIR`."""
 
 import argparse
-from collections.abc import Collection
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from pytest_d4r.build.jit import Jit
-from pytest_d4r.cli.arguments import (
+from pytest_d4r.cli.commands import (
     BUILDS,
     DEVICE,
     SUPPLIES,
     add_settings,
     path,
     settings_of,
-    typed_settings,
 )
-from pytest_d4r.errors import UsageError
-from pytest_d4r.run.idle_supplies import refuse_idle_supplies
-from pytest_d4r.run.options import OPTIONS
-from pytest_d4r.run.plan import Plan
-from pytest_d4r.run.replay import provenance_of
-from pytest_d4r.run.session import open_session
-from pytest_d4r.run.supplies import refuse_compiler_options
-from pytest_d4r.sources.capture.folder import Capture
+from pytest_d4r.errors import UnprovenError, UsageError
+from pytest_d4r.model import Launch
+from pytest_d4r.run.cases import Case
+from pytest_d4r.run.options import OPTIONS, Options
+from pytest_d4r.run.run import Run
+from pytest_d4r.run.side import Side, provenance_of
+from pytest_d4r.sources.capture.folder import Capture, Entry
 from pytest_d4r.sources.capture.recording import (
     only_capture,
     record_capture,
@@ -55,15 +53,15 @@ def run(parsed: argparse.Namespace) -> int:
         refuse_inside(settings.cache_dir, [source], "--cache-dir")
     if found:
         settings = replace(settings, capture=(parsed.source,))
-    with open_session(settings) as session:
-        _refuse_idle_options(session.plan, typed_settings(parsed))
-        device = session.checked_candidate()
+    _refuse_idle_options(settings)
+    with Run(settings) as opened:
+        device = opened.candidate()
         print(*device.describe(), sep="\n")
         if parsed.replace and settings.device == "auto" and not settings.zluda:
             _refuse_another_kind(parsed.outdir, device.info.kind)
         provenance = provenance_of(device)
         if found:
-            load = partial(session.plan.inputs.load, needs_expected=False)
+            load = partial(_load, {case.folder: case for case in opened.cases}, device)
             launches = record_capture(*found, load, device.run, provenance)
         else:
             launches = record_recipe(source, Jit(settings), device.info, device.run, provenance)
@@ -79,13 +77,17 @@ def run(parsed: argparse.Namespace) -> int:
     return 0
 
 
-def _refuse_idle_options(plan: Plan, typed: Collection[str]) -> None:
-    if plan.settings.capture:
-        refuse_compiler_options(plan.settings, typed, prefix="--")
-        refuse_idle_supplies(plan, typed)
-        if plan.settings.ptx:
-            _ = plan.selection  # which refuses a file that defines none of the kernels
-    elif idle := [name for name in SUPPLIES if name in typed]:
+def _load(cases: Mapping[str, Case], side: Side, capture: Capture, entry: Entry) -> Launch:
+    case = cases[entry.folder.rpartition("/")[2]]
+    launch = case.load(side)
+    assert launch
+    if guess := case.guesses(launch):  # its outputs would become the expected ones
+        raise UnprovenError(f"{case.id} was not recorded: {guess}")
+    return launch
+
+
+def _refuse_idle_options(options: Options) -> None:
+    if not options.capture and (idle := [name for name in SUPPLIES if name in options.typed]):
         raise UsageError(
             f"--{OPTIONS[idle[0]].dashed} has no effect on the recording of a recipe, which holds "
             "all of its own inputs. Remove it, and change the recipe."

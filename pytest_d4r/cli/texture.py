@@ -6,24 +6,23 @@ from typing import Any
 
 from pytest_d4r.build.texture.builder import build_textures
 from pytest_d4r.build.texture.recipe import SHADER_MODES, TextureRecipe, read_texture_recipe
-from pytest_d4r.cli import FAILED
-from pytest_d4r.cli.arguments import (
+from pytest_d4r.cli.commands import (
     DEVICE,
+    FAILED,
     SUPPLIES,
     add_settings,
+    exit_status,
     path,
     settings_of,
     typed_settings,
 )
-from pytest_d4r.cli.reporting import exit_status
 from pytest_d4r.errors import UsageError
 from pytest_d4r.ptx.binaries.amdgpu import TARGETS
 from pytest_d4r.run.options import OPTIONS, Options
-from pytest_d4r.run.session import open_session
+from pytest_d4r.run.run import Run
+from pytest_d4r.run.validation import check_rewrites, validate_in_pytest
 from pytest_d4r.support.outputs import refuse_inside
 from pytest_d4r.support.text import printable
-from pytest_d4r.validation.pytest_run import validate_in_pytest
-from pytest_d4r.validation.rewrites import check_rewrites
 
 # The options that override the recipe's field of the same name.
 _FIELDS = (
@@ -84,8 +83,8 @@ def _recipe(parsed: argparse.Namespace) -> TextureRecipe:
 
 
 def _check(recipe: TextureRecipe, settings: Options) -> int:
-    with open_session(settings) as session:
-        outcomes = list(check_rewrites(recipe, session))
+    with Run(settings) as opened:
+        outcomes = list(check_rewrites(recipe, opened))
     print(printable(*(line for _, line in outcomes)))
     return 0 if all(is_well for is_well, _ in outcomes) else FAILED
 

@@ -2,7 +2,7 @@
 
 import argparse
 
-from pytest_d4r.cli.arguments import path
+from pytest_d4r.cli.commands import path
 from pytest_d4r.errors import UsageError
 from pytest_d4r.sources.capture.folder import absent_path
 from pytest_d4r.sources.capture.packing import unpack

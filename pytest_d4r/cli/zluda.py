@@ -5,7 +5,7 @@ import os
 import sys
 from dataclasses import asdict
 
-from pytest_d4r.cli.arguments import add_json_flag, path, print_json
+from pytest_d4r.cli.commands import add_json_flag, path, print_json
 from pytest_d4r.errors import UsageError
 from pytest_d4r.support.text import listing
 from pytest_d4r.zluda import releases

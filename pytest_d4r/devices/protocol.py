@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from pytest_d4r.errors import InputError
+from pytest_d4r.errors import DeviceError, InputError
 from pytest_d4r.model import Launch, Module, Outputs
+from pytest_d4r.model.code import Kernels
 from pytest_d4r.ptx.parser import parse
 from pytest_d4r.ptx.syntax import align_up
 
@@ -27,6 +28,24 @@ class LoadedModule:
     module: Module  # of a fatbin's builds, the one that the device says it took
     compile_seconds: float = 0
     log: str = ""  # the driver's stderr
+    code: Kernels | None = None  # from an offline compiler
+
+
+class CompileError(DeviceError):
+    """A module did not compile, or came out without one of its kernels."""
+
+    def __init__(
+        self,
+        message: str,
+        part: LoadedModule | None = None,
+        detail: str = "",
+        *,
+        is_repeatable: bool = True,
+    ) -> None:
+        super().__init__(message)
+        self.part = part  # what an offline compiler made all the same
+        self.detail = detail  # tells it from another failure with the same first line
+        self.is_repeatable = is_repeatable  # false if the machine may be the cause
 
 
 class Device(Hashable, Protocol):

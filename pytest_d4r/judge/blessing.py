@@ -19,7 +19,8 @@ def after_blessing(
     if rules.bless is Bless.NEVER or (rules.bless is Bless.NEW and stored):
         return None, ()
     # A gate needs no envelope for a launch that it passes.
-    if not (stored or has_moved_away) and (evidence.baseline or not comparison.unallowed):
+    is_gated = evidence.baseline and not evidence.baseline.fault
+    if not (stored or has_moved_away) and (is_gated or not comparison.unallowed):
         return None, ()
     if comparison.is_empty and not has_moved_away:
         return None, ()
@@ -48,8 +49,8 @@ def beyond_tolerance(comparison: Comparison) -> tuple[str, ...]:
 
 def _masks(evidence: Evidence) -> dict[str, str]:
     """Only a gate sees dropped stores of zeros, so any other run keeps what a gate pinned."""
-    if evidence.baseline:
-        return {each.key: each.mask for each in evidence.baseline.movements if each.dropped}
+    if evidence.baseline and not evidence.baseline.fault:
+        return {each.key: each.mask for each in evidence.movements if each.dropped}
     return dict(evidence.envelope.masks) if evidence.envelope else {}
 
 

@@ -1,13 +1,16 @@
-"""The only place that says whether a run did what was asked."""
+"""The only place that says whether a run is green.
+
+A run knows every launch that it was asked about, and each has one `Result`. It is green only if
+each of those was checked and did not fail, and if it compared something. `outcome` has already said
+which failures a known failure or a baseline excuses. Nothing that a test or a plugin does to its
+own outcome excuses any other.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
-from pytest_d4r.judge.result import Result
-from pytest_d4r.judge.rules import Asked, Supply
-from pytest_d4r.judge.words import Direction, Outcome, State
-from pytest_d4r.support.text import counted
+from pytest_d4r.judge.result import Direction, Outcome, Result, State
+from pytest_d4r.support.text import counted, listing
 
 # pytest's exit statuses.
 PASSED = 0
@@ -17,16 +20,30 @@ _NAMES_SHOWN = 3
 
 
 @dataclass(frozen=True)
+class Asked:
+    """What the options ask of a run. Each text is the option that asks for it."""
+
+    anything: str = ""  # some test must use a fixture of ours
+    comparison: str = ""  # some launch or call must be checked, if only by the user's own test
+    verdicts: str = ""  # and a test's own check will not do
+    gate: bool = False  # nor will it for any other launch or call
+    compile_only: bool = False
+    edit: str = ""  # some checked launch or call must run the edited module
+    validation: str = ""  # some compared launch must run a native object
+
+
+@dataclass(frozen=True)
 class Ending:
     """What is known of a run beside its results."""
 
     status: int = PASSED  # as pytest would exit
     is_complete: bool = True
     used_fixtures: bool = False
-    selected: int = 0  # launches that the options select, once for each switch set
-    is_narrowed: bool = False  # whether an option selects only some of the launches
+    wanted: tuple[str, ...] = ()  # the keys of the launches that it was asked about
+    selected: int = 0  # launches that our options select, before pytest picks among them
+    is_shard: bool = False  # another shard may hold the launches of an edit
     usage_error: str = ""
-    troubles: tuple[str, ...] = ()  # such as a file that could not be written
+    troubles: tuple[str, ...] = ()  # such as a capture that could not be read
 
 
 @dataclass(frozen=True)
@@ -40,22 +57,9 @@ def conclude(asked: Asked, results: Sequence[Result], ending: Ending) -> Conclus
     if ending.usage_error:
         return Conclusion(WRONG_USE, (ending.usage_error, *ending.troubles))
     problems = (*ending.troubles, *_problems(asked, results, ending))
-    remarks = tuple(_remarks(asked, results, ending))
-    if idle := tuple(_idle_options(asked, results, ending)):
-        return Conclusion(WRONG_USE, (*idle, *problems), remarks)
     has_failed = bool(problems) or any(result.has_failed for result in results)
-    if has_failed and ending.status == PASSED:
-        return Conclusion(FAILED, problems, remarks)
-    return Conclusion(ending.status, problems, remarks)
-
-
-def is_whole(asked: Asked, results: Sequence[Result], ending: Ending) -> bool:
-    """Whether every launch that the project has was run, so that the rest may be taken as gone."""
-    if ending.is_narrowed or ending.usage_error or not ending.is_complete:
-        return False
-    results = _without_calls(results)
-    ran = len(set(map(_launch, results)))
-    return bool(results) and ran >= ending.selected and not _left_out_sources(asked, results)
+    status = FAILED if has_failed and ending.status == PASSED else ending.status
+    return Conclusion(status, problems, tuple(_remarks(asked, results, ending)))
 
 
 def _problems(asked: Asked, results: Sequence[Result], ending: Ending) -> Iterator[str]:
@@ -63,135 +67,105 @@ def _problems(asked: Asked, results: Sequence[Result], ending: Ending) -> Iterat
         if ending.status == PASSED and (results or asked.comparison):
             yield "the run was stopped before its end: nothing is proved of what did not run"
         return
-    if unmet := _unmet_request(asked, results, ending):
-        yield unmet
-    if asked.validation and results and not any(r.is_native and r.was_compared for r in results):
-        yield f"{asked.validation} was given, and no launch that runs a native object was compared"
-    if asked.pruning and not is_whole(asked, results, ending):
-        yield "--d4r-prune removed nothing, as this run left some launches out"
-    # Outside a gate, a user's xfail mark is their own list of known failures.
-    accepted = (Outcome.FAIL,) if asked.gate else (Outcome.FAIL, Outcome.XFAIL)
-    if hidden := [r for r in results if r.verdict == Outcome.FAIL and r.outcome not in accepted]:
-        yield f"these launches failed, although their tests did not: {_names(hidden)}"
-    if asked.gate:
-        judged = {_launch(result) for result in results if result.verdict}
-        if unjudged := [result for result in results if _launch(result) not in judged]:
-            yield f"no test held these launches against the baseline: {_names(unjudged)}"
+    hidden = [r.id for r in results if r.verdict is Outcome.FAIL and r.outcome is not Outcome.FAIL]
+    if hidden:
+        yield (
+            f"these launches failed, although their tests did not: {_names(hidden)}. To accept a "
+            "failure, list it with `d4r known-failures`."
+        )
+    yield from _unchecked(asked, results, ending)
+    if unproven := _nothing_proved(asked, results, ending):
+        yield unproven
+    elif not ending.is_shard:
+        yield from _unused(asked, results)
 
 
-def _unmet_request(asked: Asked, results: Sequence[Result], ending: Ending) -> str:
+def _unchecked(asked: Asked, results: Sequence[Result], ending: Ending) -> Iterator[str]:
+    reported = {result.key for result in results}
+    if absent := [key for key in ending.wanted if key not in reported]:
+        yield (
+            f"{counted(len(absent), 'launch')} did not run: {_names(absent)}. Run them all: only "
+            "-k, --deselect, a test's id and our own options may leave launches out of a gate."
+        )
+    wanted = set(ending.wanted)
+    unchecked = [
+        result.id
+        for result in results
+        if (asked.gate or result.key in wanted) and not result.has_failed
+        if not _is_checked(asked, result)
+    ]
+    if unchecked:
+        what = "the baseline" if asked.gate else "their expected outputs"
+        yield (
+            f"no test held these launches against {what}: {_names(unchecked)}. Assert "
+            "`d4r_replay == d4r_tolerance`, and narrow a test with the d4r mark in place of a skip."
+        )
+
+
+def _is_checked(asked: Asked, result: Result) -> bool:
+    if result.verdict:
+        return True
+    return result.is_checked and result.outcome is Outcome.PASS and not asked.verdicts
+
+
+def _nothing_proved(asked: Asked, results: Sequence[Result], ending: Ending) -> str:
     if asked.compile_only:
-        return _unmet_compiles(results)
-    if results and all(result.calls for result in results):
-        if asked.launches:
-            return f"{asked.launches} was given, and no launch of a capture or a recipe ran"
-        if asked.edit and not any(result.is_edited for result in results):
-            return f"{asked.edit} was given, and defines no kernel that a test called"
-    elif asked.launches:
-        results = _without_calls(results)
-    by_us = [result for result in results if result.was_compared]
-    if not (results or asked.comparison):
+        return _nothing_compiled(results)
+    if not (asked.comparison or ending.wanted or any(result.verdict for result in results)):
         if asked.anything and not ending.used_fixtures:
             return f"{asked.anything} was given, and no selected test uses pytest-d4r"
         return ""
-    if not (by_us or any(map(_passed_own_check, results))):
-        return "launches were asked for and none was compared: nothing is proved"
-    if asked.verdicts and not by_us:
-        if all(result.calls for result in results):
+    # A test's own calls are no answer to a question about launches.
+    asked_about = [each for each in results if not (ending.wanted and each.calls)]
+    if not any(_proves_something(asked, each) for each in asked_about):
+        if asked.verdicts and results and all(result.calls for result in results):
             return f"{asked.verdicts} was given, and no call of a kernel was compared"
-        return f"{asked.verdicts} was given, and no test compared d4r_replay with d4r_tolerance"
-    ran_on_both = any(result.baseline_kernel_seconds is not None for result in results)
-    if not ran_on_both and any(r.direction == Direction.NOT_COMPARED for r in results):
+        return "launches were asked for and none was compared: nothing is proved"
+    is_baseline_lost = any(each.direction is Direction.NOT_COMPARED for each in results)
+    if is_baseline_lost and all(each.baseline_kernel_seconds is None for each in results):
         return "the baseline and the candidate ran no launch in common: nothing is proved"
     return ""
 
 
-def _unmet_compiles(results: Sequence[Result]) -> str:
+def _proves_something(asked: Asked, result: Result) -> bool:
+    return result.was_compared if result.verdict else _is_checked(asked, result)
+
+
+def _nothing_compiled(results: Sequence[Result]) -> str:
     """Each target and switch set must prove something, or a mistyped one would pass."""
     if not results:
         return "modules were asked for and none compiled: nothing is proved"
     for profile in dict.fromkeys(result.profile for result in results):
         own = [result for result in results if result.profile == profile]
-        if not any(r.state == State.COMPILED or r.totals.get("kernels") for r in own):
-            return f"modules were asked for and none compiled for {profile}: nothing is proved"
-        has_baseline = any(result.baseline_compile_seconds is not None for result in own)
-        if has_baseline and not any(result.baseline_totals.get("kernels") for result in own):
+        if any(result.was_compared for result in own):
+            continue
+        if any(result.state is State.COMPILED for result in own):
             return (
                 f"the baseline and the candidate compiled no kernel in common for {profile}: "
                 "nothing is proved"
             )
+        return f"modules were asked for and no kernel compiled for {profile}: nothing is proved"
     return ""
 
 
-def _idle_options(asked: Asked, results: Sequence[Result], ending: Ending) -> Iterator[str]:
-    """Only a run that read every launch can tell that an option serves none."""
-    if ending.is_narrowed or not _read_all(results, ending):
-        return
-    used = {option for result in results for option in result.offsets}
-    for option in asked.offsets:
-        if option not in used:
-            yield f"{option} has no effect: no launch has such an argument. Mend it or remove it."
-    for supply in _idle_supplies(asked, results, ending):
-        yield f"{supply.option} has no effect: {supply.why_idle}. Mend it or remove it."
-
-
-def _read_all(results: Sequence[Result], ending: Ending) -> bool:
-    read = set(map(_launch, filter(_was_read, _without_calls(results))))
-    return bool(results) and len(read) >= ending.selected
-
-
-def _was_read(result: Result) -> bool:
-    was_skipped = result.outcome == Outcome.SKIP and not result.state  # as by a mark
-    return not was_skipped and result.state not in (State.ERROR, State.UNPROVEN)
-
-
-def _idle_supplies(asked: Asked, results: Sequence[Result], ending: Ending) -> list[Supply]:
-    """A run of calls alone may be one test of many, as a rerun is, so it shows none."""
-    if not ending.selected:
-        return []
-    used = {key for result in results for key in result.supplies}
-    return [supply for supply in asked.supplies if supply.key not in used]
+def _unused(asked: Asked, results: Sequence[Result]) -> Iterator[str]:
+    """Something else was tested in the place of what the user named."""
+    checked = [each for each in results if each.has_failed or _proves_something(asked, each)]
+    if asked.edit and not any(result.is_edited for result in checked):
+        yield f"{asked.edit} was given, and no launch or call of its kernels was compared"
+    if asked.validation and not any(result.is_native for result in checked):
+        yield f"{asked.validation} was given, and no launch that runs a native object was compared"
 
 
 def _remarks(asked: Asked, results: Sequence[Result], ending: Ending) -> Iterator[str]:
     if asked.compile_only:
         yield "compile-only: no kernel ran, and no output was compared"
-    launches = _without_calls(results)
-    for named in _left_out_sources(asked, launches):
-        yield f"{named}, from the ini file, was left out: none of its launches ran"
-    if ending.is_narrowed and _read_all(results, ending):
-        for supply in _idle_supplies(asked, results, ending):
-            yield f"{supply.option} had no effect on the selected launches"
-    left_out = ending.selected - len(set(map(_launch, launches)))
-    if results and left_out > 0:
+    launches = [result for result in results if not result.calls]
+    if results and (left_out := ending.selected - len(launches)) > 0:
         yield f"{left_out:,} of the {counted(ending.selected, 'selected launch')} did not run"
-    if any(map(_passed_own_check, launches)) and not any(result.verdict for result in results):
-        yield "no launch was compared with its capture here: the tests made their own checks"
+    if own := sum(not each.verdict and _is_checked(asked, each) for each in launches):
+        yield f"the tests made their own checks of {counted(own, 'launch')}"
 
 
-def _left_out_sources(asked: Asked, results: Sequence[Result]) -> list[Path]:
-    sources = {Path(result.source) for result in results}
-    return [
-        named
-        for named in asked.ini_sources
-        if not any(each.is_relative_to(named) or named.is_relative_to(each) for each in sources)
-    ]
-
-
-def _without_calls(results: Sequence[Result]) -> list[Result]:
-    return [result for result in results if not result.calls]
-
-
-def _passed_own_check(result: Result) -> bool:
-    return not result.verdict and result.outcome == Outcome.PASS
-
-
-def _launch(result: Result) -> tuple[str, str]:
-    return result.id, result.profile
-
-
-def _names(results: Sequence[Result]) -> str:
-    names = list(dict.fromkeys(result.id for result in results))
-    shown = ", ".join(names[:_NAMES_SHOWN])
-    more = len(names) - _NAMES_SHOWN
-    return f"{shown} and {more} more" if more > 0 else shown
+def _names(names: Sequence[str]) -> str:
+    return listing(dict.fromkeys(names), _NAMES_SHOWN)

@@ -5,18 +5,30 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pytest_d4r.judge.envelopes import ENVELOPE_KEYS, Envelope, envelope_to_plain, parse_envelope
 from pytest_d4r.judge.evidence import Evidence, KnownFailure
-from pytest_d4r.judge.words import FAILING_STATES, State
-from pytest_d4r.support.schema import Place
-from pytest_d4r.support.tables import Table
+from pytest_d4r.judge.result import FAILING_STATES, State
+from pytest_d4r.support.schema import Place, Schema, check_version, convert, parse_toml
+from pytest_d4r.support.text import read_text
 
 VERSION = 3
 KIND = "known-failures"
 _STATES = {state.value: state for state in FAILING_STATES}
 _LEADING_VERDICT = re.compile(rf"({'|'.join(_STATES)})\b")
+
+
+class _File(Schema):
+    version: int = 1
+    kind: str = KIND
+    profiles: dict[str, dict[str, str | dict[str, Any]]] = {}
+
+
+class _Entry(Schema):
+    verdict: Literal["error", "unproven", "unjudged", "flaky", "regressed"]
+    error: str = ""
+    reason: str = ""
 
 
 @dataclass(frozen=True)
@@ -25,16 +37,19 @@ class KnownFailures:
 
     @classmethod
     def read(cls, path: Path) -> "KnownFailures":
-        return cls.parse(Table.read(path))
+        return cls.parse(parse_toml(read_text(path), path), Place(str(path)))
 
     @classmethod
-    def parse(cls, root: Table) -> "KnownFailures":
-        root.check_version(VERSION)
-        tables = root.only("version", "kind", "profiles").table("profiles")
-        profiles = {}
-        for profile in tables:
-            table = tables.table(profile)
-            profiles[profile] = {name: _parse_entry(table, name) for name in table}
+    def parse(cls, data: Mapping[str, Any], place: Place) -> "KnownFailures":
+        check_version(data, VERSION, place, default=1)
+        file: _File = convert(data, _File, place)
+        profiles = {
+            profile: {
+                name: parse_entry(entry, place.at("profiles", profile, name))
+                for name, entry in table.items()
+            }
+            for profile, table in file.profiles.items()
+        }
         return cls(profiles)
 
     def tables_for(self, profile: str) -> list[str]:
@@ -49,23 +64,15 @@ class KnownFailures:
         return None
 
 
-def _parse_entry(table: Table, name: str) -> KnownFailure:
-    if isinstance(table.value(name), dict):
-        entry = table.table(name)
-        return parse_pin(entry, entry.text("reason", ""))
-    reason = table.text(name)  # as version 1 has them all
-    verdict = _LEADING_VERDICT.match(reason)
-    return KnownFailure(reason, _STATES[verdict[1]] if verdict else None)
-
-
-def parse_pin(entry: Table, reason: str) -> KnownFailure:
-    state = entry.choice("verdict", _STATES)
-    if state is State.REGRESSED:
-        entry.only("reason", "verdict", *ENVELOPE_KEYS)
-        envelope = parse_envelope(entry.data, Place(entry.source, entry.place))
-        return KnownFailure(reason or state, state, envelope=envelope)
-    entry.only("reason", "verdict", "error")
-    return KnownFailure(reason or state, state, error=entry.text("error", ""))
+def parse_entry(entry: str | Mapping[str, Any], place: Place) -> KnownFailure:
+    if isinstance(entry, str):  # as version 1 has them all
+        verdict = _LEADING_VERDICT.match(entry)
+        return KnownFailure(entry, _STATES[verdict[1]] if verdict else None)
+    is_regressed = entry.get("verdict") == State.REGRESSED
+    own = {key: entry[key] for key in entry if not (is_regressed and key in ENVELOPE_KEYS)}
+    head: _Entry = convert(own, _Entry, place)
+    envelope = parse_envelope(entry, place) if is_regressed else None
+    return KnownFailure(head.reason or head.verdict, State(head.verdict), head.error, envelope)
 
 
 def pin_to_plain(known: KnownFailure) -> dict[str, Any]:
@@ -79,7 +86,8 @@ def pin_to_plain(known: KnownFailure) -> dict[str, Any]:
 
 def pin_of(evidence: Evidence) -> KnownFailure:
     """The entry that covers this very failure, and none that is worse."""
-    if evidence.fault:
-        return KnownFailure("", evidence.fault.state, error=evidence.fault.kind)
-    assert evidence.comparison
-    return KnownFailure("", State.REGRESSED, envelope=Envelope.around(evidence.comparison))
+    if fault := evidence.race or evidence.candidate.fault:
+        return KnownFailure("", fault.state, error=fault.kind)
+    assert evidence.candidate.replay
+    envelope = Envelope.around(evidence.candidate.replay.comparison)
+    return KnownFailure("", State.REGRESSED, envelope=envelope)

@@ -1,16 +1,21 @@
-"""The only place that says whether a launch passes, fails, is skipped or is expected to fail."""
+"""The only place that says whether a launch passes, fails, is skipped or is expected to fail.
 
-from collections.abc import Sequence
+A failure is excused in two ways alone: a known failure pins it and it is no worse than a baseline,
+or the baseline fails at the same step. A candidate that gets further than its baseline is judged
+against the capture, since a refusal that became a wrong number is the commonest bad patch.
+"""
+
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from pytest_d4r.judge.blessing import after_blessing, beyond_tolerance
-from pytest_d4r.judge.code import Kernels, changed_kernels, growth
 from pytest_d4r.judge.envelopes import Envelope
-from pytest_d4r.judge.evidence import Baseline, Evidence, Fault, KnownFailure, Origin
+from pytest_d4r.judge.evidence import Evidence, Fault, KnownFailure, Trial
 from pytest_d4r.judge.movement import Movement
 from pytest_d4r.judge.outputs import Comparison
-from pytest_d4r.judge.words import FAILING_STATES, Direction, Outcome, State
-from pytest_d4r.support.text import agreeing, listing
+from pytest_d4r.judge.result import FAILING_STATES, Direction, Outcome, State, Step
+from pytest_d4r.model.code import FIGURES, KernelCode, Kernels, changed_kernels
+from pytest_d4r.support.text import agreeing, counted, listing
 
 _TIMER_NOISE = 20e-6  # seconds
 _NEEDLESS = "its envelope is no longer needed, and would let the old difference back in"
@@ -21,7 +26,7 @@ _UPDATE_LIST = "`d4r known-failures` updates the list"
 class Verdict:
     outcome: Outcome
     state: State
-    direction: Direction | None = None
+    direction: Direction = Direction.NONE
     reasons: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     tag: str = ""  # why the outcome is not what the state and the direction suggest
@@ -29,16 +34,19 @@ class Verdict:
 
 
 def outcome(evidence: Evidence) -> Verdict:
-    if evidence.code is not None:
-        verdict = _of_code(evidence, evidence.code)
-    elif evidence.fault:
-        verdict = _of_fault(evidence.fault, evidence.baseline)
+    candidate = evidence.candidate
+    if candidate.code is not None:
+        verdict = _of_code(evidence, candidate.code)
+    elif candidate.fault:
+        verdict = _of_fault(candidate.fault, evidence.baseline)
+    elif candidate.replay:
+        verdict = _of_outputs(evidence, candidate.replay.comparison)
     else:
-        assert evidence.comparison
-        verdict = _of_outputs(evidence, evidence.comparison)
-    if evidence.known:
-        return _with_known_failure(verdict, evidence, evidence.known)
-    return verdict
+        assert evidence.race, "nothing else can be said of a call that has no baseline"
+        verdict = Verdict(Outcome.NONE, State.NONE)
+    if evidence.race:
+        return _with_race(verdict, evidence, evidence.race)
+    return _with_known_failure(verdict, evidence, candidate.fault)
 
 
 def direction_of(movements: Sequence[Movement]) -> Direction:
@@ -50,48 +58,69 @@ def direction_of(movements: Sequence[Movement]) -> Direction:
     return Direction.CLOSER if fell else Direction.SAME
 
 
-def _of_fault(fault: Fault, baseline: Baseline | None) -> Verdict:
+def _of_fault(fault: Fault, baseline: Trial | None) -> Verdict:
     failed = Verdict(Outcome.FAIL, fault.state, reasons=(fault.message,))
-    if baseline is None or fault.origin is Origin.INPUT:
+    if baseline is None or fault.step is Step.READ:
         return failed
-    if baseline.fault and fault.state is not State.FLAKY:
-        return _not_compared(failed, baseline.fault)
-    return replace(failed, direction=Direction.NEW_ERROR)
+    old = baseline.fault
+    if not old or fault.step.is_before(old.step):
+        return replace(failed, direction=Direction.NEW_ERROR)
+    if fault.fingerprint and fault.fingerprint == old.fingerprint:
+        return replace(failed, outcome=Outcome.SKIP, direction=Direction.SAME)
+    are_errors = fault.state is State.ERROR and old.state is State.ERROR
+    is_excused = are_errors and fault.step is old.step and old.is_repeatable
+    return _not_compared(replace(failed, outcome=Outcome.XFAIL) if is_excused else failed, old)
 
 
 def _not_compared(verdict: Verdict, baseline_fault: Fault) -> Verdict:
+    """The baseline gave nothing to compare with, so `verdict` is what the candidate gets alone."""
     reasons = (*verdict.reasons, f"the baseline failed: {baseline_fault.message}")
-    return replace(
-        verdict, outcome=Outcome.XFAIL, direction=Direction.NOT_COMPARED, reasons=reasons
-    )
+    has_failed = verdict.state in FAILING_STATES
+    direction = Direction.NOT_COMPARED if has_failed else Direction.CLOSER
+    return replace(verdict, direction=direction, reasons=reasons)
 
 
 def _of_code(evidence: Evidence, code: Kernels) -> Verdict:
     """A module may compile in part, so the two sides are held together kernel by kernel."""
-    alone = Verdict(Outcome.PASS, State.COMPILED)
-    if evidence.fault:
-        alone = _of_fault(evidence.fault, None)
+    fault = evidence.candidate.fault
     baseline = evidence.baseline
+    alone = Verdict(Outcome.PASS, State.COMPILED)
+    if fault:
+        alone = _of_fault(fault, None)
+    elif not code:
+        alone = Verdict(Outcome.SKIP, State.EMPTY, reasons=("nothing is proved: it has no kernel",))
     if not baseline:
         return alone
-    if lost := [name for name in baseline.code if name not in code]:
+    old = baseline.code or {}
+    if lost := [name for name in old if name not in code]:
         reasons = (*alone.reasons, f"the baseline compiled {listing(lost, 8)}")
         return Verdict(Outcome.FAIL, alone.state, Direction.NEW_ERROR, reasons)
-    changed = changed_kernels(baseline.code, code)
+    changed = changed_kernels(old, code)
     if limit := evidence.rules.max_growth:
-        grown = [f"{k}: {why}" for k in changed for why in growth(baseline.code[k], code[k], limit)]
+        grown = [f"{k}: {why}" for k in changed for why in _growth(old[k], code[k], limit)]
         if grown:
             return Verdict(Outcome.FAIL, alone.state, Direction.GREW, tuple(grown))
-    if evidence.fault:
-        return _of_fault(evidence.fault, baseline)
+    if fault:
+        return _of_fault(fault, baseline)
     if baseline.fault:
-        reason = f"the baseline failed: {baseline.fault.message}"
-        return replace(alone, direction=Direction.CLOSER, reasons=(reason,))
+        return _not_compared(alone, baseline.fault)
     return replace(alone, direction=Direction.CHANGED if changed else Direction.SAME)
 
 
+def _growth(old: KernelCode, new: KernelCode, limit: float) -> Iterator[str]:
+    """Each figure that is over `limit` times its old value. From 0, any growth is."""
+    for name in FIGURES:
+        was = old.figures[name]
+        now = new.figures[name]
+        if now > was * limit:
+            if name == "spills" and not was:
+                yield f"it spills {counted(now, 'register')}, and spilled none"
+            else:
+                yield f"{name} grew from {was:,} to {now:,}, over the limit of {limit:g}x"
+
+
 def _of_outputs(evidence: Evidence, comparison: Comparison) -> Verdict:
-    blessed, refusals = after_blessing(evidence, comparison, _has_moved_away(evidence.baseline))
+    blessed, refusals = after_blessing(evidence, comparison, has_moved_away(evidence.movements))
     envelope = blessed or evidence.envelope
     verdict = _against_capture(comparison, envelope)
     if evidence.baseline:
@@ -101,7 +130,7 @@ def _of_outputs(evidence: Evidence, comparison: Comparison) -> Verdict:
     verdict = replace(verdict, blessed=blessed)
     if verdict.outcome is not Outcome.PASS:
         return verdict
-    if envelope and _is_needless(envelope, comparison, evidence.baseline):
+    if envelope and _is_needless(envelope, comparison, evidence):
         note = f"{_NEEDLESS}; --snapshot-update removes it"
         if evidence.rules.strict:
             return replace(verdict, outcome=Outcome.FAIL, reasons=(note,), tag="needless envelope")
@@ -112,16 +141,15 @@ def _of_outputs(evidence: Evidence, comparison: Comparison) -> Verdict:
     return verdict
 
 
-def _has_moved_away(baseline: Baseline | None) -> bool:
-    movements = baseline.movements if baseline else ()
+def has_moved_away(movements: Sequence[Movement]) -> bool:
     return direction_of(movements) in (Direction.FURTHER, Direction.MIXED)
 
 
-def _is_needless(envelope: Envelope, comparison: Comparison, baseline: Baseline | None) -> bool:
+def _is_needless(envelope: Envelope, comparison: Comparison, evidence: Evidence) -> bool:
     if envelope.outputs:
         return not comparison.unallowed
     # Only a gate can tell whether the texels of a pinned mask still go unwritten.
-    return bool(envelope.masks and baseline and not _has_moved_away(baseline))
+    return bool(envelope.masks and evidence.baseline and not has_moved_away(evidence.movements))
 
 
 def _against_capture(comparison: Comparison, envelope: Envelope | None) -> Verdict:
@@ -133,7 +161,7 @@ def _against_capture(comparison: Comparison, envelope: Envelope | None) -> Verdi
     if beyond := beyond_tolerance(comparison):
         return Verdict(Outcome.FAIL, State.REGRESSED, reasons=beyond)
     if envelope is None:
-        return Verdict(Outcome.FAIL, State.REGRESSED, reasons=("it differs and has no snapshot",))
+        return Verdict(Outcome.FAIL, State.REGRESSED, reasons=(_differing(comparison),))
     if breaches := envelope.breaches(comparison, "blessed"):
         return Verdict(Outcome.FAIL, State.REGRESSED, reasons=tuple(breaches))
     if envelope.holds(comparison):
@@ -143,19 +171,16 @@ def _against_capture(comparison: Comparison, envelope: Envelope | None) -> Verdi
 
 
 def _against_baseline(
-    alone: Verdict, evidence: Evidence, baseline: Baseline, envelope: Envelope | None
+    alone: Verdict, evidence: Evidence, baseline: Trial, envelope: Envelope | None
 ) -> Verdict:
     """`alone` is the verdict that the launch would get with no baseline."""
     if baseline.fault:
-        if alone.outcome is Outcome.FAIL:
-            return _not_compared(alone, baseline.fault)
-        reason = f"the baseline failed: {baseline.fault.message}"
-        return replace(alone, direction=Direction.CLOSER, reasons=(*alone.reasons, reason))
-    direction = direction_of(baseline.movements)
+        return _not_compared(alone, baseline.fault)
+    direction = direction_of(evidence.movements)
     verdict = Verdict(Outcome.PASS, alone.state, direction)
-    if _has_moved_away(baseline):
-        if not _are_blessed(alone.state, baseline.movements, envelope):
-            return replace(verdict, outcome=Outcome.FAIL, reasons=(_moved(baseline.movements),))
+    if has_moved_away(evidence.movements):
+        if not _are_blessed(alone.state, evidence.movements, envelope):
+            return replace(verdict, outcome=Outcome.FAIL, reasons=(_moved(evidence.movements),))
         verdict = replace(verdict, tag="blessed")
     if slower := _slowdown(evidence, baseline):
         return Verdict(Outcome.FAIL, alone.state, Direction.SLOWER, (slower,))
@@ -185,11 +210,11 @@ def _moved(movements: Sequence[Movement]) -> str:
     return words
 
 
-def _slowdown(evidence: Evidence, baseline: Baseline) -> str:
+def _slowdown(evidence: Evidence, baseline: Trial) -> str:
     limit = evidence.rules.max_slowdown
     if not limit:
         return ""
-    now = evidence.kernel_seconds
+    now = evidence.candidate.kernel_seconds
     was = baseline.kernel_seconds
     if not (now and was):
         return "--d4r-max-slowdown cannot be checked, as one of the sides does not time kernels"
@@ -198,25 +223,55 @@ def _slowdown(evidence: Evidence, baseline: Baseline) -> str:
     return f"it takes {now * 1e3:.3f} ms and took {was * 1e3:.3f} ms, over the limit of {limit:g}x"
 
 
-def _with_known_failure(verdict: Verdict, evidence: Evidence, known: KnownFailure) -> Verdict:
-    if verdict.state is State.EMPTY:
+def _differing(comparison: Comparison) -> str:
+    errors = [each.errors for each in comparison.unallowed if each.errors]
+    if not errors:
+        return "it leaves texels unwritten that the capture holds"
+    differing = sum(each.differing for each in errors)
+    measured = counted(sum(each.measured for each in errors), "element")
+    verb = agreeing(differing, "differs", "differ")
+    return f"{differing:,} of {measured} {verb} from the expected outputs"
+
+
+def _with_race(of_outputs: Verdict, evidence: Evidence, race: Fault) -> Verdict:
+    """A known race excuses only itself: the outputs must still pass."""
+    direction = Direction.NEW_ERROR if evidence.is_race_new else Direction.NONE
+    raced = Verdict(Outcome.FAIL, race.state, direction, (race.message,))
+    verdict = _with_known_failure(raced, evidence, race)
+    if verdict.outcome is Outcome.FAIL:
+        return verdict
+    if of_outputs.outcome is Outcome.FAIL:
+        return replace(of_outputs, notes=("its known race does not excuse its outputs",))
+    return replace(verdict, blessed=of_outputs.blessed)
+
+
+def _with_known_failure(verdict: Verdict, evidence: Evidence, fault: Fault | None) -> Verdict:
+    known = evidence.known
+    if not known or verdict.outcome is Outcome.SKIP:
         return verdict
     if verdict.state not in FAILING_STATES:
         stale = f"it is listed as a known failure ({known.reason}) and passes; {_UPDATE_LIST}"
         if verdict.direction:  # a patch that mends a launch must get through the gate
             return replace(verdict, notes=(*verdict.notes, stale))
         return replace(verdict, outcome=Outcome.FAIL, reasons=(stale,), tag="listed as failing")
-    # What the baseline does right is no known failure, whatever the list says.
-    if verdict.direction and verdict.state is not State.FLAKY:
+    # What the baseline does better is no known failure, whatever the list says.
+    is_no_worse = verdict.direction in (Direction.NONE, Direction.NOT_COMPARED)
+    if verdict.outcome is not Outcome.FAIL or not is_no_worse:
         return verdict
-    if changes := _changes_from(known, verdict.state, evidence):
+    replay = evidence.candidate.replay
+    comparison = replay.comparison if replay and not fault else None
+    if changes := _changes_from(known, verdict.state, fault, comparison):
         headline = f"it is a known failure ({known.reason}), and now fails otherwise or worse"
         reasons = (headline, *changes, *verdict.reasons)
         return replace(verdict, reasons=reasons, tag="not as known")
-    notes = verdict.notes
     if not (known.error or known.envelope or known.state is State.FLAKY):
-        notes += (f"its known failure is not pinned, so a worse one would pass; {_UPDATE_LIST}",)
-    if evidence.comparison and known.envelope and not known.envelope.holds(evidence.comparison):
+        headline = (
+            f"its known failure ({known.reason}) pins no error and no limits, so a worse failure "
+            f"would pass; {_UPDATE_LIST}"
+        )
+        return replace(verdict, reasons=(headline, *verdict.reasons), tag="not pinned")
+    notes = verdict.notes
+    if comparison and known.envelope and not known.envelope.holds(comparison):
         drift = f"it fails inside its listed limits, with other bits; {_UPDATE_LIST}"
         if evidence.rules.strict:
             return replace(verdict, reasons=(drift, *verdict.reasons), tag="not as known")
@@ -225,11 +280,13 @@ def _with_known_failure(verdict: Verdict, evidence: Evidence, known: KnownFailur
     return replace(verdict, outcome=Outcome.XFAIL, reasons=reasons, notes=notes, tag="known")
 
 
-def _changes_from(known: KnownFailure, state: State, evidence: Evidence) -> list[str]:
+def _changes_from(
+    known: KnownFailure, state: State, fault: Fault | None, comparison: Comparison | None
+) -> list[str]:
     if known.state not in (None, state):
         return [f"its verdict was {known.state}, and is {state}"]
-    if evidence.fault and not evidence.fault.kind.startswith(known.error):
-        return [f"its error was `{known.error}`, and is `{evidence.fault.kind}`"]
-    if evidence.comparison and known.envelope:
-        return known.envelope.breaches(evidence.comparison, "listed")
+    if fault and not fault.kind.startswith(known.error):
+        return [f"its error was `{known.error}`, and is `{fault.kind}`; {_UPDATE_LIST}"]
+    if comparison and known.envelope:
+        return known.envelope.breaches(comparison, "listed")
     return []

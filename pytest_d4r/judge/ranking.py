@@ -10,11 +10,10 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from pytest_d4r.judge.differences import Flaw, MovementResult, OutputResult
-from pytest_d4r.judge.result import Result
-from pytest_d4r.judge.words import Direction, Outcome, State
+from pytest_d4r.judge.result import Direction, Outcome, Result, State
 
-_DIRECTIONS = {word: place for place, word in enumerate(["", *Direction])}
-_STATES = {word: place for place, word in enumerate(["", *State])}
+_DIRECTIONS = {word: place for place, word in enumerate(Direction)}
+_STATES = {word: place for place, word in enumerate(State)}
 
 
 class Measure(NamedTuple):

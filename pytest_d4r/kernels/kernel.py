@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import SupportsIndex, TypeAlias
 
 from pytest_d4r.errors import D4rError, InputError, UsageError
-from pytest_d4r.kernels.call import Call
-from pytest_d4r.kernels.running import CallFailed, CallRunner, CallTarget
+from pytest_d4r.kernels.calls import Call, CallFailed, CallRunner, CallTarget
 from pytest_d4r.model import Module, Tolerance
 from pytest_d4r.ptx.names import instances_among, matching, only_one
 from pytest_d4r.ptx.parser import parse

@@ -16,6 +16,7 @@ from pytest_d4r.plugin.fixtures import (
     d4r_tolerance,
     d4r_zluda,
 )
+from pytest_d4r.run.options import OPTIONS
 
 __all__ = [
     "d4r_device",
@@ -36,12 +37,16 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config, args: list[str]) -> None:
-    is_ours = any(str(word).startswith("--d4r-") for word in args)
-    if is_ours and "PYTEST_XDIST_WORKER" not in os.environ:
-        from pytest_d4r.plugin.reports import blank_named_reports
+    known = early_config.known_args_namespace
+    is_asked = any(getattr(known, f"d4r_{name}", None) is not None for name in OPTIONS)
+    if is_asked and "PYTEST_XDIST_WORKER" not in os.environ:
+        from pytest_d4r.plugin.controller import blank_named_reports
 
-        blank_named_reports(early_config.known_args_namespace)
-    options.refuse_spaced_paths(args)
+        blank_named_reports(known)
+    if is_asked:
+        options.refuse_spaced_paths(args)
+    if is_asked or options.is_configured(early_config):
+        options.refuse_python_in_captures(early_config)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -49,24 +54,24 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers", "d4r(kernel): only the launches of kernels that match a pattern"
     )
-    if options.is_asked(config) or options.is_configured(config):
-        from pytest_d4r.plugin.activation import activate
+    if options.given_values(config) or options.is_configured(config):
+        from pytest_d4r.plugin.controller import activate
 
         activate(config)
 
 
 @pytest.hookimpl(optionalhook=True, tryfirst=True)
 def pytest_xdist_auto_num_workers(config: pytest.Config) -> int | None:
-    if not options.is_asked(config):
+    if not options.given_values(config):
         return None
-    from pytest_d4r.plugin.workers import auto_worker_count
+    from pytest_d4r.plugin.xdist import auto_worker_count
 
     return auto_worker_count(config)
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if not options.BASE_FIXTURES.isdisjoint(metafunc.fixturenames):
-        from pytest_d4r.plugin.activation import activate
         from pytest_d4r.plugin.collection import parametrize
+        from pytest_d4r.plugin.controller import activate
 
-        parametrize(activate(metafunc.config), metafunc)
+        parametrize(activate(metafunc.config)[0], metafunc)

@@ -1,40 +1,123 @@
-"""Holds a pytest process's `Plan` and `Session`, and turns their errors into pytest's."""
+"""A pytest process's `Run`: what its command line asks for, and our errors in pytest's terms."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from dataclasses import dataclass
+from pathlib import Path, PurePath
+from typing import TYPE_CHECKING, Any
 
+import msgspec
 import pytest
 
-from pytest_d4r.errors import D4rError
-from pytest_d4r.plugin.request import Request
-from pytest_d4r.run.options import Options
+from pytest_d4r.errors import D4rError, UsageError
+from pytest_d4r.judge.conclude import Asked
+from pytest_d4r.judge.rules import Bless
+from pytest_d4r.plugin.options import (
+    SOURCES,
+    given_values,
+    names_sources,
+    only_collects,
+    plain_options,
+    typed_names,
+)
+from pytest_d4r.run.options import OPTIONS, REPORTS, Options
+from pytest_d4r.sources.capture.layouts import is_capture
 from pytest_d4r.support.text import printable
 
 if TYPE_CHECKING:
-    from pytest_d4r.judge.result import Result
-    from pytest_d4r.run.cases import Case
-    from pytest_d4r.run.device import Side
-    from pytest_d4r.run.plan import Plan
-    from pytest_d4r.run.session import Session
-    from pytest_d4r.zluda.precompile import ModuleOutcome
-    from pytest_d4r.zluda.switches import Switches
+    from pytest_d4r.run.run import Run, Setup
+    from pytest_d4r.run.side import Side
 
-MODES_THAT_RUN_NOTHING = ("collectonly", "setupplan", "showfixtures", "show_fixtures_per_test")
-
-
-def only_collects(config: pytest.Config) -> bool:
-    return any(config.getoption(mode, False) for mode in MODES_THAT_RUN_NOTHING)
+# The built-in items' file. It stands in the root in name only, so that an id is short, is the same
+# on any machine, and leads pytest to no other ini file when it is passed back.
+BUILT_IN_FILE = "pytest-d4r.py"
+_NAME_LAUNCHES = (*SOURCES, "kernel", "frame", "shard", "prune")
+# Options that mean nothing without our verdict, and those that mean nothing without a launch.
+_NEED_VERDICTS = ("against", "known_failures", "strict", "force_update", "prune")
+_NEED_LAUNCHES = (*_NAME_LAUNCHES, *_NEED_VERDICTS, "ptx", "work", "repeat", "races", "time")
+_LOCAL_WORKER = re.compile(r"(\d+\*)?popen")
 
 
-class Compiles(Protocol):
-    """What the controller's hooks need of a compile-only run."""
+@dataclass(frozen=True)
+class Request:
+    """What the controller makes of the command line and the ini file, and sends to its workers."""
 
-    def header(self) -> list[str]: ...
+    values: dict[str, Any]
+    root: str
+    typed: tuple[str, ...]
+    asked: Asked
+    test_paths: tuple[str, ...]  # the user's own
+    picked: tuple[str, ...]  # the names of built-in items, where the arguments name some
+    offers_built_in: bool
 
-    def unjudged(self, test: str) -> "Result | None": ...
+    @classmethod
+    def read(cls, config: pytest.Config) -> "Request":
+        given = given_values(config)
+        values = plain_options(config)
+        typed = typed_names(config)
+        ours = [word for word in config.args if _is_built_in(word)]
+        paths = [word for word in config.args if not _is_built_in(word)]
+        is_bare = _is_bare(config)
+        has_paths = config.args_source == pytest.Config.ArgsSource.ARGS and paths and not is_bare
+        if values.get("compile_only") and has_paths:
+            raise UsageError("--d4r-compile-only runs no tests of yours, so it takes no test path")
+        if not has_paths and (names_sources(config) or values.get("compile_only")):
+            paths = []
+        values["facts"] = [*_facts_beside(config, paths), *values.get("facts", [])]
+        # An ini file's report, say, holds for the runs that replay. Its gate holds for every run.
+        demanding = {*given, *filter(values.get, ["against"])}
+        asked = Asked(
+            anything=_first_flag(typed, typed),
+            comparison=_first_flag((*_NEED_LAUNCHES, *REPORTS), demanding),
+            verdicts=_first_flag(_NEED_VERDICTS, demanding),
+            gate="against" in demanding,
+            compile_only=bool(values.get("compile_only")),
+            edit=_first_flag(["ptx"], demanding),
+            validation=_first_flag(["native", "texture"], demanding),
+        )
+        # The ini file's launches wait for a test of the user's, unless the run is about them.
+        is_about_launches = (
+            asked.gate
+            or not demanding.isdisjoint(_NAME_LAUNCHES)
+            or is_bare
+            or (not has_paths and (asked.anything or asked.comparison))
+        )
+        has_launches = asked.compile_only or any(map(values.get, SOURCES))
+        is_picking = any("::" in word for word in paths)
+        offers = bool(ours or not paths or (has_launches and is_about_launches and not is_picking))
+        names = tuple(word.partition("::")[2] for word in ours)
+        return cls(values, str(config.rootpath), typed, asked, tuple(paths), names, offers)
+
+
+def _is_built_in(argument: str) -> bool:
+    return PurePath(argument.partition("::")[0]).name == BUILT_IN_FILE
+
+
+def _is_bare(config: pytest.Config) -> bool:
+    """Whether no place is named for tests. An editor names the root where a user names nothing."""
+    if config.args_source == pytest.Config.ArgsSource.INVOCATION_DIR:
+        return True
+    places = [config.invocation_params.dir / word for word in config.args]
+    return places == [config.rootpath] and not config.getini("testpaths")
+
+
+def _first_flag(names: Iterable[str], given: Collection[str]) -> str:
+    return next((f"--d4r-{OPTIONS[name].dashed}" for name in names if name in given), "")
+
+
+def _facts_beside(config: pytest.Config, tests: Iterable[str]) -> Iterator[str]:
+    for argument in tests:
+        test = config.invocation_params.dir / argument.partition("::")[0]
+        folder = test if test.is_dir() else test.parent
+        if (folder / "d4r.toml").is_file() and not is_capture(folder):
+            yield str(folder / "d4r.toml")
+
+
+def _bless(config: pytest.Config) -> Bless:
+    if config.getoption("update_snapshots", False):
+        return Bless.ALWAYS
+    return Bless.NEW if config.getoption("update_new_snapshots_only", False) else Bless.NEVER
 
 
 class Host:
@@ -42,36 +125,36 @@ class Host:
         self.config = config
         self._from_controller: dict[str, Any] = getattr(config, "workerinput", {})
         self.is_worker = bool(self._from_controller)
-        self.only_collects = only_collects(config)
+        self.only_collects = only_collects(config.option)
         if sent := self._from_controller.get("d4r"):
-            self.request = Request.from_plain(sent["request"], config)
+            self.request = msgspec.convert(sent["request"], Request)
         else:
             self.request = Request.read(config)
-        self.settings = Options.from_plain(self.request.root, self.request.values)
-        self.usage_error = ""  # what ended the run
-        # Until the tests are collected, any of the user's may want a fixture.
-        self.needs_build = not self.request.is_standalone
-        self.item: pytest.Item | None = None  # the test that is running
-        self.needed_cases: list[Case] = []
-        self.compiles: Compiles | None = None  # in a compile-only run
-
-    @cached_property
-    def plan(self) -> "Plan":
-        from pytest_d4r.run.plan import Plan
-
-        return Plan.of(self.settings, self.request.bless)
-
-    @cached_property
-    def session(self) -> "Session":
-        from pytest_d4r.run.session import Session
-
-        number = self._from_controller.get("workerid", "").removeprefix("gw")
-        return Session(
-            self.plan,
-            worker=int(number) if number.isdigit() else None,
-            run_id=self._from_controller.get("testrunuid", ""),
-            envelope_texts=self._from_controller.get("d4r", {}).get("envelopes"),
+        request = self.request
+        self.options = Options.from_plain(
+            Path(request.root), request.values, typed=frozenset(request.typed), bless=_bless(config)
         )
+        self.usage_error = ""  # what ended the run
+        # Until the tests are collected, any of the user's may want the fixture of that name.
+        self.needs_zluda = bool(request.test_paths)
+        self._run: Run | None = None
+
+    @property
+    def run(self) -> "Run":
+        """Made on first use, which is when NumPy is first imported."""
+        if not self._run:
+            from pytest_d4r.run.run import Run, Worker
+
+            worker = None
+            if self.is_worker:
+                sent = self._from_controller
+                number = sent["workerid"].removeprefix("gw")
+                envelopes = sent.get("d4r", {}).get("envelopes")
+                worker = Worker(
+                    int(number) if number.isdigit() else None, sent["testrunuid"], envelopes
+                )
+            self._run = Run(self.options, worker)
+        return self._run
 
     @property
     def worker_specs(self) -> list[str]:
@@ -80,77 +163,26 @@ class Host:
 
     @property
     def has_remote_workers(self) -> bool:
-        return not all(spec.startswith("popen") for spec in self.worker_specs)
-
-    @property
-    def reports_a_shard(self) -> bool:
-        return bool(self.settings.json and self.settings.shard)
-
-    @cached_property
-    def launches_digest(self) -> str:
-        """It reads every input, so a controller takes it once for the workers on its machine."""
-        from pytest_d4r.run.run_identity import launches_digest
-
-        sent: str = self._from_controller.get("d4r", {}).get("launches_digest", "")
-        return sent or launches_digest(self.plan)
+        return not all(map(_LOCAL_WORKER.match, self.worker_specs))
 
     @contextmanager
-    def ending_the_run(self, *, exits: bool = False) -> Iterator[None]:
-        """An error in this block is a usage error, and no test runs after it.
-
-        Inside a test, pytest would take a usage error for that test's failure, so pass `exits`.
-        """
+    def ending_the_run(self) -> Iterator[None]:
+        """An error in this block is a usage error, and no test runs after it."""
         try:
             yield
         except D4rError as error:
             self.usage_error = printable(str(error))
-            if self.is_worker:
-                self.config.workeroutput["d4r_usage_error"] = self.usage_error  # type: ignore[attr-defined]
-            elif not exits:
+            if not self.is_worker:
                 raise pytest.UsageError(self.usage_error) from None
+            self.config.workeroutput["d4r_usage_error"] = self.usage_error  # type: ignore[attr-defined]
             pytest.exit(self.usage_error, pytest.ExitCode.USAGE_ERROR)
 
-    def sides(self, switches: "Switches | None") -> "list[Side]":
-        """The candidate, and any baseline. One that cannot open ends the run."""
-        from pytest_d4r.run.idle import refuse_idle_options
-
+    def sides(self, setup: "Setup | None") -> "tuple[Side, Side | None]":
+        """One that cannot open ends the run."""
         with self.ending_the_run():
-            _ = self.session.known_failures  # a damaged list ends the run too
-            sides = self.session.sides(switches)
-            refuse_idle_options(self.settings, sides, needs_build=self.needs_build)
-        return sides
-
-    def describe(self, candidate: "Side") -> list[str]:
-        lines = candidate.describe()
-        if baseline := self.session.baseline(candidate):
-            lines += [f"baseline {line}" for line in baseline.describe()]
-        return lines
-
-    def precompiled(self, device: "Side") -> "list[ModuleOutcome]":
-        return self.session.precompiled(device, self.needed_cases)
-
-    @property
-    def picking(self) -> str:
-        """The options of pytest's own that leave tests out."""
-        names = ("keyword", "markexpr", "deselect", "lf", "stepwise")
-        return repr([self.config.getoption(name, None) or "" for name in names])
-
-    def destinations(self) -> dict[str, Path]:
-        """All that the run may write beside its reports, by option."""
-        settings = self.settings
-        named = {
-            "--d4r-work": settings.work,
-            "--d4r-cache-dir": settings.cache_dir,
-            "--d4r-cache-home": settings.cache_home,
-        }
-        if self.request.is_blessing:
-            named["--d4r-snapshots"] = settings.snapshot_folder
-        return {option: path for option, path in named.items() if path}
-
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_runtest_setup(self, item: pytest.Item) -> None:
-        self.item = item
+            _ = self.run.known_failures  # a damaged list ends the run too
+            return self.run.sides(setup, needs_build=self.needs_zluda)
 
     def pytest_unconfigure(self) -> None:
-        if "session" in vars(self):  # asking for it would open one
-            self.session.close()
+        if self._run:
+            self._run.close()

@@ -1,6 +1,12 @@
-"""The settings as pytest options and ini keys."""
+"""Our options as pytest's options and ini keys, and the checks that must precede any conftest.py.
 
-from collections.abc import Collection
+Every pytest run imports this file.
+"""
+
+import argparse
+import os
+from collections.abc import Collection, Iterable
+from glob import glob
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +21,14 @@ BASE_FIXTURES = frozenset({"d4r_launch", "d4r_device", "d4r_zluda", "d4r_native_
 SOURCES = ("capture", "recipe", "suite")
 # Released as strings, and pytest's own TOML table refuses a string for a list.
 _LINES_IN_A_STRING = ("kernel",)
+_MODES_THAT_RUN_NOTHING = (
+    "help",
+    "collectonly",
+    "setupplan",
+    "showfixtures",
+    "show_fixtures_per_test",
+)
+_CAPTURES = pytest.StashKey[dict[Path, bool]]()  # whether each folder is one
 
 
 def register(parser: pytest.Parser) -> None:
@@ -37,10 +51,25 @@ def _ini_type(option: Option) -> Any:
     return "linelist" if is_list else kinds.get(option.kind, "string")
 
 
+def only_collects(options: argparse.Namespace) -> bool:
+    return any(getattr(options, mode, False) for mode in _MODES_THAT_RUN_NOTHING)
+
+
+def _expanded(words: Iterable[object]) -> list[str]:
+    """With the words of each `@FILE` in its place, as pytest reads them."""
+    texts = list(map(str, words))
+    if not any(text.startswith("@") for text in texts):
+        return texts
+    return argparse.ArgumentParser(add_help=False, fromfile_prefix_chars="@").parse_known_args(
+        texts
+    )[1]
+
+
 def refuse_spaced_paths(args: list[str]) -> None:
     """pytest would search such a path for its rootdir, and load configuration from a capture."""
     flags = {f"--d4r-{option.dashed}": option for option in OPTIONS.values()}
-    for word, following in zip(args, [*args[1:], "PATH"], strict=False):
+    words = _expanded(args)
+    for word, following in zip(words, [*words[1:], "PATH"], strict=False):
         kind = flags[word].kind if word in flags else ""
         if kind == "path" or (kind == "place" and Path(following).exists()):
             raise pytest.UsageError(
@@ -49,10 +78,49 @@ def refuse_spaced_paths(args: list[str]) -> None:
             )
 
 
+def refuse_python_in_captures(config: pytest.Config) -> None:
+    """pytest is about to import conftest.py from each place for tests, and its `test*` folders."""
+    here = config.invocation_params.dir
+    named = config.known_args_namespace.file_or_dir
+    if not named and here == config.rootpath:
+        named = [
+            each for place in config.getini("testpaths") for each in glob(place, recursive=True)
+        ]
+    places = [here / word.partition("::")[0] for word in named]
+    loaded = [place for place in places if os.path.isfile(place)]
+    folders = [place for place in places if os.path.isdir(place)]
+    folders = folders if loaded or folders else [here]
+    folders += [inner for folder in folders for inner in folder.glob("test*")]
+    folders += [file.parent for file in loaded]
+    loaded += [each / "conftest.py" for folder in folders for each in (folder, *folder.parents)]
+    for file in filter(os.path.isfile, [*loaded, *filter(None, [config.inipath])]):
+        if lies_in_a_capture(file.parent, config):
+            from pytest_d4r.support.text import printable
+
+            raise pytest.UsageError(
+                printable(
+                    f"{file} lies in a capture. A capture is data, and nothing in one is run. Move "
+                    "the file out of it, or run pytest from another folder."
+                )
+            )
+
+
+def lies_in_a_capture(folder: Path, config: pytest.Config) -> bool:
+    from pytest_d4r.sources.capture.layouts import is_capture
+
+    known = config.stash.setdefault(_CAPTURES, {})
+    for each in (folder, *folder.parents):
+        if each not in known:
+            known[each] = is_capture(each)
+        if known[each]:
+            return True
+    return False
+
+
 def _typed_words(config: pytest.Config) -> list[tuple[str, str]]:
     """Our options on the command line itself, without those of `addopts`: names and values."""
     names = {f"--d4r-{option.dashed}": name for name, option in OPTIONS.items()}
-    words = [str(word) for word in config.invocation_params.args]
+    words = _expanded(config.invocation_params.args)
     typed = []
     for word, following in zip(words, [*words[1:], ""], strict=False):
         flag, equals, value = word.partition("=")
@@ -61,14 +129,8 @@ def _typed_words(config: pytest.Config) -> list[tuple[str, str]]:
     return typed
 
 
-def typed_names(config: pytest.Config) -> list[str]:
-    return [name for name, _ in _typed_words(config)]
-
-
-def typed_values(config: pytest.Config, name: str) -> list[Any]:
-    """Of an option that repeats."""
-    values = [value for typed, value in _typed_words(config) if typed == name]
-    return [anchor(OPTIONS[name], value, config.invocation_params.dir) for value in values]
+def typed_names(config: pytest.Config) -> tuple[str, ...]:
+    return tuple(name for name, _ in _typed_words(config))
 
 
 def refuse_repeats(config: pytest.Config) -> None:
@@ -101,11 +163,6 @@ def _ini_values(config: pytest.Config) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value not in (None, "", [])}
 
 
-def is_asked(config: pytest.Config) -> bool:
-    """Whether the command line asks for replays. Sources in the ini file wait for a test."""
-    return bool(given_values(config))
-
-
 def names_sources(config: pytest.Config) -> bool:
     given = given_values(config)
     # A replay only looks its modules up in these, and a compile-only run compiles them.
@@ -126,12 +183,7 @@ def ini_sources(config: pytest.Config) -> tuple[Path, ...]:
     return (*paths, *map(suite_path, values.get("suite", [])))
 
 
-def report_paths(config: pytest.Config) -> dict[str, Path]:
-    """Read apart from the rest, so that a fault in another option leaves no old report behind."""
-    return {name: Path(text) for name, text in plain_settings(config, REPORTS).items()}
-
-
-def plain_settings(
+def plain_options(
     config: pytest.Config, names: Collection[str] = OPTIONS, *, skip_empty: bool = False
 ) -> dict[str, Any]:
     """The command line over the ini file. A source given there replaces all of the ini's."""

@@ -4,14 +4,15 @@ import json
 import math
 import re
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
+
 from pytest_d4r import __version__
-from pytest_d4r.judge.conclude import Ending
+from pytest_d4r.judge.conclude import Asked, Ending
 from pytest_d4r.judge.result import Result
-from pytest_d4r.judge.rules import Asked
 from pytest_d4r.report import tables, text
 from pytest_d4r.report.gallery import Gallery
 from pytest_d4r.support.text import printable
@@ -30,6 +31,7 @@ class ShardFacts:
     count: int
     asked: Asked
     ending: Ending
+    imported: Mapping[str, str] = field(default_factory=dict)  # see `imported_files`
 
 
 @dataclass(frozen=True)
@@ -69,9 +71,8 @@ class Report:
     @property
     def lines(self) -> list[str]:
         """What stands under the headline."""
-        warnings = text.gate_warnings(self.results)
         notes = text.note_counts(self.results)
-        return [*self.causes, *warnings, *self.remarks, *self.devices, *notes]
+        return [*self.causes, *self.remarks, *self.devices, *notes]
 
 
 def to_json(report: Report, gallery: Gallery) -> str:
@@ -85,10 +86,10 @@ def to_json(report: Report, gallery: Gallery) -> str:
         "problems": report.problems,
         "remarks": report.remarks,
         "counts": Counter(result.state for result in report.results if result.state),
-        "results": [result.to_plain() for result in report.results],
+        "results": msgspec.to_builtins(report.results),
     }
     if report.shard:
-        document |= {"shard": asdict(report.shard), "pictures": gallery.to_plain()}
+        document |= {"shard": msgspec.to_builtins(report.shard), "pictures": gallery.to_plain()}
     return json.dumps(spell_infinities(document), indent=1, allow_nan=False, default=str) + "\n"
 
 

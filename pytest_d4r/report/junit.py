@@ -1,5 +1,7 @@
 """A result's figures as JUnit properties."""
 
+import msgspec
+
 from pytest_d4r.judge.result import Result
 
 _OF_RESULT = ("state", "direction", "profile", "compile_seconds", "kernel_seconds")
@@ -13,7 +15,7 @@ def properties(result: Result) -> list[tuple[str, object]]:
         pairs += [(f"d4r.{output.key}.{name}", getattr(output, name)) for name in _OF_OUTPUT]
     for movement in result.movements:
         pairs += [(f"d4r.{movement.key}.{name}", getattr(movement, name)) for name in _OF_MOVEMENT]
-    return [(name, value) for name, value in pairs if value != ""]
+    return [(name, msgspec.to_builtins(value)) for name, value in pairs if value != ""]
 
 
 def unfinished_junit(why: str) -> str:

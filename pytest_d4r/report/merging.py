@@ -4,20 +4,32 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+import msgspec
 
 from pytest_d4r.errors import InputError
 from pytest_d4r.judge.conclude import Ending, conclude
-from pytest_d4r.judge.ranking import worst_first
 from pytest_d4r.judge.result import Result, in_order
-from pytest_d4r.judge.rules import Asked, Supply
 from pytest_d4r.report.documents import JSON_VERSION, Report, ShardFacts
 from pytest_d4r.report.gallery import Gallery
 from pytest_d4r.support import limits
-from pytest_d4r.support.tables import Table
-from pytest_d4r.support.text import listing
+from pytest_d4r.support.schema import Place, check_version, parse_json
+from pytest_d4r.support.text import listing, read_text
 
-_MAY_BE_INFINITE = ("max_abs", "max_ulp", "psnr")
+T = TypeVar("T")
+_MOST_SHARDS = 10**6
+
+
+@dataclass(frozen=True)
+class _File:
+    """Keys that a later release adds are passed over."""
+
+    results: list[Result]
+    complete: bool = True
+    devices: tuple[str, ...] = ()
+    shard: ShardFacts | None = None
+    pictures: Any = None
 
 
 @dataclass(frozen=True)
@@ -53,8 +65,11 @@ def _mismatches(shards: list[_Shard]) -> Iterator[str]:
     # A shard that ran nothing could not tell which run it belongs to, and has failed by itself.
     first = next((shard for shard in shards if shard.facts.run), shards[0])
     count = first.facts.count
+    imported: dict[str, str] = {}
     for shard in shards:
-        if shard.facts.count != count or shard.facts.run not in ("", first.facts.run):
+        files = shard.facts.imported.items()
+        ran_others = [name for name, digest in files if imported.setdefault(name, digest) != digest]
+        if shard.facts.count != count or shard.facts.run not in ("", first.facts.run) or ran_others:
             yield (
                 f"{shard.path} is from another run than {first.path}: its launches, its builds, "
                 "its options or its number of shards differ"
@@ -74,54 +89,29 @@ def _joined(endings: list[Ending]) -> Ending:
         is_complete=all(each.is_complete for each in endings),
         used_fixtures=any(each.used_fixtures for each in endings),
         selected=sum(each.selected for each in endings),
-        is_narrowed=any(each.is_narrowed for each in endings),
+        wanted=tuple(key for each in endings for key in each.wanted),
         usage_error=next(filter(None, (each.usage_error for each in endings)), ""),
         troubles=tuple(dict.fromkeys(line for each in endings for line in each.troubles)),
     )
 
 
-def read_report(path: Path) -> Table:
-    root = Table.read_json(path, "is not a report from --d4r-json: {}", limits.ALLOCATION_BYTES)
-    root.check_version(JSON_VERSION)
-    return root
+def read_report(path: Path, schema: type[T]) -> T:
+    data = parse_json(read_text(path, limits.ALLOCATION_BYTES), path)
+    check_version(data, JSON_VERSION, Place(str(path)), default=1)
+    try:
+        return msgspec.convert(data, schema, strict=False)  # which reads "inf" as a number
+    except (msgspec.ValidationError, OverflowError, UnicodeError, RecursionError) as error:
+        raise InputError(
+            f"{path} is not a whole report from --d4r-json: {error}. Run its tests again."
+        ) from None
 
 
 def _read(path: Path) -> _Shard:
-    root = read_report(path)
-    if not root.data.get("shard"):
-        if not root.flag("complete", True):
+    file = read_report(path, _File)
+    if not file.shard:
+        if not file.complete:
             raise InputError(f"{path} is from a run that did not end. Run its shard again.")
         raise InputError(f"{path} is not from a run with --d4r-shard, or is from release 0.1.0")
-    try:
-        return _Shard(
-            path=path,
-            facts=_facts(root.table("shard")),
-            results=[_result(each) for each in root.value("results")],
-            devices=root.texts("devices"),
-            pictures=root.value("pictures"),
-        )
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
-        raise InputError(f"{path} is damaged ({error!r}). Run its shard again.") from None
-
-
-def _facts(table: Table) -> ShardFacts:
-    asked = dict(table.table("asked").data)
-    asked["ini_sources"] = tuple(map(Path, asked["ini_sources"]))
-    asked["supplies"] = tuple(Supply(**each) for each in asked.get("supplies", ()))
-    return ShardFacts(
-        run=table.text("run"),
-        number=table.integer("number", least=1),
-        count=table.integer("count", least=1, most=10**6),
-        asked=Asked(**asked),
-        ending=Ending(**table.table("ending").data),
-    )
-
-
-def _result(plain: dict[str, Any]) -> Result:
-    for output in (*plain["outputs"], *plain["baseline_outputs"]):
-        for name in _MAY_BE_INFINITE:
-            if isinstance(output[name], str):
-                output[name] = float(output[name])
-    result = Result.from_plain(plain)
-    worst_first(result)  # raises on a word that is no verdict
-    return result
+    if not 1 <= file.shard.number <= file.shard.count <= _MOST_SHARDS:
+        raise InputError(f"{path} is damaged: it is shard {file.shard.number}/{file.shard.count}")
+    return _Shard(path, file.shard, file.results, file.devices, file.pictures)

@@ -84,7 +84,6 @@ def page_data(report: Report, without_room: Collection[str]) -> dict[str, Any]:
         "hasFailed": bool(report.exit_status) or not report.is_complete,
         "isCompileOnly": report.is_compile_only,
         "problems": _problems(report),
-        "warnings": text.gate_warnings(results),
         "failures": _failures(results, order),
         "remarks": report.remarks,
         "devices": report.devices,

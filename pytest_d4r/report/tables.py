@@ -12,8 +12,7 @@ from typing import NamedTuple
 
 from pytest_d4r.judge.differences import MovementResult
 from pytest_d4r.judge.ranking import measure_of, ranked_outputs, worst_first
-from pytest_d4r.judge.result import CodeResult, Result
-from pytest_d4r.judge.words import Direction, State
+from pytest_d4r.judge.result import CodeResult, Direction, Result, State
 from pytest_d4r.support.cxx import cxx_name, demangle
 from pytest_d4r.support.files import safe_name
 from pytest_d4r.support.text import counted

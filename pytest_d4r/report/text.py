@@ -4,15 +4,14 @@ from collections import Counter
 from collections.abc import Sequence
 
 from pytest_d4r.judge.differences import MovementResult, OutputResult
-from pytest_d4r.judge.result import Result
-from pytest_d4r.judge.words import FAILING_STATES, Direction, State
-from pytest_d4r.report.tables import changed_line, first_reason, shown_id, tables, verdict_words
+from pytest_d4r.judge.result import FAILING_STATES, Direction, Result, State
+from pytest_d4r.report.tables import changed_line, first_reason, tables, verdict_words
 from pytest_d4r.support.cxx import demangle
 from pytest_d4r.support.text import agreeing, counted, printable
 
 _TABLE_ROWS = 15
 _NOTES_SHOWN = 8
-_UNGATED_SHOWN = 3
+
 _ACCEPT_A_LAUNCH = "to accept it: run it again with --snapshot-update, and commit the envelope"
 _ACCEPT_A_CALL = "to accept a difference in floats: give d4r_kernel a `tolerance`"
 
@@ -95,7 +94,7 @@ def counts(results: Sequence[Result]) -> str:
     news = [result for result in results if result.tag != "known"]
     clauses = [_state_counts(news, known=len(results) - len(news))]
     moves = Counter(result.direction for result in news)
-    if against := ", ".join(f"{moves[move]} {move}" for move in Direction if moves[move]):
+    if against := ", ".join(f"{moves[move]} {move}" for move in Direction if move and moves[move]):
         clauses.append(f"against the baseline: {against}")
     if blessed := sum(result.tag == "blessed" for result in results):
         clauses.append(f"{blessed} of those blessed")
@@ -111,7 +110,7 @@ def counts(results: Sequence[Result]) -> str:
 
 def _state_counts(news: Sequence[Result], known: int) -> str:
     states = Counter(result.state for result in news)
-    words = [f"{states[state]} {state}" for state in State if states[state]]
+    words = [f"{states[state]} {state}" for state in State if state and states[state]]
     if known:
         words.append(f"{known} known to fail")
     stateless = [result for result in news if not result.state]
@@ -132,27 +131,6 @@ def note_counts(results: Sequence[Result]) -> list[str]:
     if len(notes) > _NOTES_SHOWN:
         more = counted(len(notes) - _NOTES_SHOWN, "more note")
         lines.append(f"and {more}; --d4r-json=FILE has them all")
-    return lines
-
-
-def gate_warnings(results: Sequence[Result]) -> list[str]:
-    """Of the launches that a gate let through uncompared. The counts alone are easy to miss."""
-    excused = [
-        result
-        for result in results
-        if result.direction == Direction.NOT_COMPARED and not result.target
-    ]
-    if not excused:
-        return []
-    lines = [
-        f"WARNING: {counted(len(excused), 'launch')} failed on the candidate and could not be "
-        "gated, as the baseline failed too. A regression there does not fail this run."
-    ]
-    for result in excused[:_UNGATED_SHOWN]:
-        baseline_failure = result.reasons[-1].partition("\n")[0]
-        lines.append(f"not gated: {shown_id(result)} on {result.profile}: {baseline_failure}")
-    if len(excused) > _UNGATED_SHOWN:
-        lines.append(f"not gated: {len(excused) - _UNGATED_SHOWN} more")
     return lines
 
 

@@ -1,20 +1,39 @@
-"""A case is a launch that has not been read yet. Collecting makes cases; running loads them."""
+"""A case is an id, and a way to load a launch or a module. Making one reads no data.
+
+This file has the cases of captures, of a ZLUDA checkout's tests and of compile-only runs. Recipes,
+calls and stored outputs have theirs beside their own code.
+"""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import cache, cached_property, partial
+from functools import cache, cached_property, lru_cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from pytest_d4r.devices.protocol import Device, DeviceInfo
-from pytest_d4r.errors import InputError, MarkedError, UnprovenError, UsageError
-from pytest_d4r.model import Blob, ImageShape, Launch, Module
-from pytest_d4r.ptx.binaries.modules import ModuleIndex, find_module
-from pytest_d4r.run.device import Side
-from pytest_d4r.run.edits import ANY_DEVICE, Edit, ModuleFor, with_module
+from pytest_d4r.devices.protocol import DeviceInfo
+from pytest_d4r.errors import (
+    D4rError,
+    DeviceError,
+    InputError,
+    MarkedError,
+    UnprovenError,
+    UsageError,
+)
+from pytest_d4r.model import Blob, ImageShape, Launch, Module, Outputs
+from pytest_d4r.ptx.binaries.modules import (
+    ModuleIndex,
+    find_module,
+    module_files,
+    read_binary,
+    read_ptx,
+)
+from pytest_d4r.ptx.parser import entry_names
+from pytest_d4r.ptx.variables import unset_variables
 from pytest_d4r.run.options import Options
-from pytest_d4r.sources.capture.contents import capture_digest
+from pytest_d4r.run.side import BuiltFrom, Side, with_module
+from pytest_d4r.sources.call.signature import check_same_parameters
+from pytest_d4r.sources.call.watching import Watch, same_variable
 from pytest_d4r.sources.capture.d4r_layout import image_shape
 from pytest_d4r.sources.capture.facts import (
     BUILT_IN,
@@ -26,7 +45,8 @@ from pytest_d4r.sources.capture.facts import (
     facts_for,
     read_facts,
 )
-from pytest_d4r.sources.capture.folder import Capture, Entry
+from pytest_d4r.sources.capture.folder import Capture, Entry, is_recorded
+from pytest_d4r.sources.capture.layouts import is_capture
 from pytest_d4r.sources.capture.reader import (
     RGBA32F,
     LaunchReader,
@@ -35,53 +55,56 @@ from pytest_d4r.sources.capture.reader import (
     check_surface_reads,
 )
 from pytest_d4r.sources.capture.store import file_blob
+from pytest_d4r.sources.capture.zluda_tests import ZludaTest, read_tests
 from pytest_d4r.support import limits
 from pytest_d4r.support.files import safe_name, user_path
-from pytest_d4r.support.sources import is_source
-from pytest_d4r.support.text import counted
+from pytest_d4r.support.text import counted, listing
 
-if TYPE_CHECKING:
-    from pytest_d4r.build.compilers import Source
-    from pytest_d4r.build.passes import Pass
-
-CALL = "call"  # a case that a test made with `d4r_kernel`
 # The folders of ~/.cache in which d4r's scripts put the modules that they extract.
 _CORPUS = "d4r-rr-corpus"
 _RR2_CORPUS = "d4r-rr-corpus-f"
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Case:
-    group: str  # the capture's or recipe's name
-    option: str  # capture, recipe or call
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Case(ABC):
+    group: str  # the name of its capture or recipe
+    option: str  # the one that names its source; empty for a call
     source: Path
-    sequence: int
     kernel: str
-    frame: int
-    label: str
-    own_module: Callable[[Device], Module]  # as if there were no --d4r-ptx
-    load: Callable[[Device], Launch]
-    edited: ModuleFor | None = None  # what --d4r-ptx puts in its place
-    baseline_edited: ModuleFor | None = None  # and what a source named by --d4r-against does
+    sequence: int = 1
+    frame: int = 1
+    label: str = ""
     folder: str = ""  # the launch's own folder name
-    arena: Callable[[], Blob | None] = lambda: None  # its file, for reading ahead
-    # In place of `load`, where a baseline can say what is expected: (device, baseline).
-    load_against: Callable[[Side, Side], Launch] | None = None
-    needs_baseline: bool = False  # whether only a baseline can say that
-    contents_digest: Callable[[], str] = lambda: ""  # of the files that it is made of
-    supplies: Callable[[], tuple[str, ...]] = lambda: ()  # the options that serve its module
+    build: BuiltFrom | None = BuiltFrom()  # noqa: RUF009 (it is immutable); None if no edit may replace it
+    needs_baseline: bool = False  # whether its expected outputs are the baseline's
 
-    def module(self, device: Device) -> Module:
-        return self.edited(device.info) if self.edited else self.own_module(device)
+    @abstractmethod
+    def module(self, device: DeviceInfo) -> Module:
+        """Its own, whatever a side's edit defines."""
 
-    def launch_for(self, device: Side, baseline: Side | None) -> Launch:
-        if baseline and self.load_against:
-            return self.load_against(device, baseline)
-        return self.load(device)
+    @abstractmethod
+    def load(self, side: Side, baseline: Side | None = None) -> Launch | None:
+        """With the module that `side` runs. None if there is only a module to compile."""
 
-    @property
-    def is_captured(self) -> bool:
-        return self.option == "capture"
+    def launch(self, side: Side, baseline: Side | None = None) -> Launch:
+        """For a caller that needs a launch with its expected outputs."""
+        launch = self.load(side, baseline)
+        assert launch, "only a compile-only run has none"
+        if launch.unproven:
+            raise UnprovenError(launch.unproven)
+        return launch
+
+    def guesses(self, launch: Launch) -> str:
+        """What the replay may lack, if its outputs should differ."""
+        return ""
+
+    def watch(self) -> Watch:
+        """How a gate compares the module's variables."""
+        return Watch()
+
+    def rerun_options(self, options: Options) -> Options:
+        """Without the modules that serve only other sources, which would be refused."""
+        return replace(options, modules=(), dll=())
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -90,93 +113,77 @@ class Case:
 
     @property
     def id(self) -> str:
-        if self.option == CALL:
-            return f"{self.group}-{safe_name(self.kernel)}"
         return f"{self.group}-{self.sequence:06}-{safe_name(self.label or self.kernel, 400)}"
 
     def __repr__(self) -> str:
         return self.id
 
 
-class NothingExpected(UnprovenError):
-    """The launch can be run, and an output has nothing to be compared with."""
-
-    def __init__(self, message: str, launch: Launch | None = None) -> None:
-        super().__init__(message)
-        self.launch = launch
-
-
 class Inputs:
-    """What the settings add to every launch. Checked before any item runs."""
+    """What the options add to every launch: facts, textures and modules."""
 
-    def __init__(self, settings: Options) -> None:
-        self.settings = settings
-        limits.check(settings.pad, limits.ALLOCATION_BYTES, "--d4r-pad")
-        for path in settings.modules + settings.dll:
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        limits.check(options.pad, limits.ALLOCATION_BYTES, "--d4r-pad")
+        for path in options.modules + options.dll:
             if not path.exists():
                 raise UsageError(f"{path}, named as a source of modules, does not exist")
-        fact_files = list(settings.facts)
-        if (settings.root / FACTS_NAME).is_file():
-            fact_files.insert(0, settings.root / FACTS_NAME)
+        fact_files = list(options.facts)
+        # A capture's own file is no word of the user's, and may not reach outside it.
+        if (options.root / FACTS_NAME).is_file() and not is_capture(options.root):
+            fact_files.insert(0, options.root / FACTS_NAME)
         files = {path: read_facts(path) for path in fact_files}
         self.fact_files = files
-        self._ignores = LaunchFacts(ignores=tuple(map(_ignore, settings.ignore)))
+        self._ignores = LaunchFacts(ignores=tuple(map(_ignore, options.ignore)))
         self.supplies = Supplies(
-            dict(map(_texture, settings.tex)), settings.zero_stand_ins, cache_dir=settings.cache_dir
+            dict(map(_texture, options.tex)), options.zero_stand_ins, cache_dir=options.cache_dir
         )
-        self.forced = Edit(settings.ptx, settings) if settings.ptx else None
-        self.baseline_edit = None
-        if is_source(settings.against):
-            self.baseline_edit = Edit(Path(settings.against), settings)
-        self._given = ModuleIndex.of_paths(settings.modules + settings.dll)
+        self._read_binary = cache(read_binary)
+        self._given = self._index(*options.modules, *options.dll)
         self._stated = ModuleIndex.of_paths(
             user_path(name, path.parent) for path, facts in files.items() for name in facts.modules
         )
+        self._by_path = {path: self._index(path) for path in options.modules + options.dll}
+
+    def _index(self, *paths: Path) -> ModuleIndex:
+        readers = (partial(self._read_binary, file) for file in module_files(paths))
+        return ModuleIndex(", ".join(map(str, paths)), readers)
+
+    def serves(self, path: Path, kernels: Iterable[str]) -> bool:
+        """For a path of --d4r-modules or --d4r-dll. A launch reports one that cannot be read."""
+        index = self._by_path[path]
+        return not index.builds.keys().isdisjoint(kernels) or bool(index.problems)
 
     def facts(self, kernel: str, sequence: int, own: Facts | None = None) -> LaunchFacts:
         sources = [BUILT_IN, own or Facts(), *self.fact_files.values()]
         return facts_for(kernel, sequence, sources) | self._ignores
 
-    def finish(self, launch: Launch, facts: LaunchFacts) -> Launch:
-        return annotate(replace(launch, pad=self.settings.pad), facts)
+    def finish(self, launch: Launch, own: Facts | None = None) -> Launch:
+        """With its types, ignores and tolerances."""
+        facts = self.facts(launch.kernel, launch.sequence, own)
+        return annotate(replace(launch, pad=self.options.pad), facts)
 
     @cached_property
     def _corpora(self) -> dict[str, ModuleIndex]:
         names = (_CORPUS, _RR2_CORPUS)
         return {name: ModuleIndex.of_paths([Path.home() / ".cache" / name]) for name in names}
 
-    def edited(
-        self, kernel: str, like: "Source | None" = None, passes: "Sequence[Pass]" = ()
-    ) -> ModuleFor | None:
-        return self.forced.module_for(kernel, like, passes) if self.forced else None
-
-    def baseline_edited(
-        self, kernel: str, like: "Source | None" = None, passes: "Sequence[Pass]" = ()
-    ) -> ModuleFor | None:
-        return self.baseline_edit.module_for(kernel, like, passes) if self.baseline_edit else None
-
-    def module(self, capture: Capture, entry: Entry, device: DeviceInfo = ANY_DEVICE) -> Module:
-        edited = self.edited(entry.kernel)
-        return edited(device) if edited else self._own_module(capture, entry)
-
-    def _own_module(self, capture: Capture, entry: Entry) -> Module:
+    def module(self, capture: Capture, entry: Entry) -> Module:
         kernel = entry.kernel
         if name := facts_for(kernel, entry.sequence, [capture.facts]).module or entry.module:
             own = capture.module_file(name)
         else:
             own = capture.modules
         corpus = self._corpora[_RR2_CORPUS if kernel.startswith("rr2_") else _CORPUS]
-        return find_module(kernel, (self._given, own, self._stated, corpus))
-
-    def _module_supplies(self, kernel: str) -> tuple[str, ...]:
-        """The two options are searched as one, so a find counts for both."""
-        return ("modules", "dll") if kernel in self._given.builds else ()
-
-    def _module_digest(self, capture: Capture, entry: Entry) -> str:
-        try:
-            return self._own_module(capture, entry).digest
-        except InputError:
-            return ""  # --d4r-ptx may serve it, and otherwise its item will report that
+        module = find_module(kernel, (self._given, own, self._stated, corpus))
+        given = self._given.builds
+        if given and kernel not in given and (new := given.keys() & entry_names(module.ptx)):
+            raise UnprovenError(
+                f"{self._given.place} replaces the module of {listing(sorted(new), 3)}, and lacks "
+                f"{kernel}, which {module.origin} has too. The old copy would prove nothing of "
+                "the new module. To replace some kernels alone, name the file with --d4r-ptx."
+            )
+        return module
 
     def read(self, capture: Capture, entry: Entry) -> LaunchReader | OwnReader:
         facts = self.facts(entry.kernel, entry.sequence, capture.facts)
@@ -184,58 +191,176 @@ class Inputs:
             return OwnReader(capture, entry, facts, self.supplies)
         return LaunchReader(capture, entry, facts, self.supplies)
 
-    def load(
-        self,
-        capture: Capture,
-        entry: Entry,
-        device: DeviceInfo = ANY_DEVICE,
-        *,
-        needs_expected: bool = True,
-    ) -> Launch:
+    def load(self, capture: Capture, entry: Entry, edited: Module | None = None) -> Launch:
+        """If it lacks only expected outputs, its `unproven` says which."""
         reader = self.read(capture, entry)
-        if reader.missing_inputs:
-            kind = MarkedError if reader.launch.unproven else UnprovenError
-            raise kind(_lines(reader.missing_inputs + reader.missing_outputs))
+        gaps = _lines(reader.missing_inputs + reader.missing_outputs)
+        is_marked = bool(reader.missing_inputs and reader.launch.unproven)
+        if reader.missing_inputs and not (is_marked and entry.module):
+            raise MarkedError(gaps) if is_marked else UnprovenError(gaps)
         entry = replace(entry, kernel=reader.launch.kernel)
-        launch = with_module(reader.launch, self.module(capture, entry, device), entry.kernel)
+        launch = with_module(reader.launch, edited or self.module(capture, entry), entry.kernel)
         launch = check_surface_reads(launch, zero_stand_ins=self.supplies.zero_stand_ins)
-        launch = self.finish(launch, self.facts(entry.kernel, entry.sequence, capture.facts))
-        if needs_expected and reader.missing_outputs:
-            raise NothingExpected(_lines(reader.missing_outputs), launch)
+        launch = self.finish(launch, capture.facts)
+        if is_marked:
+            raise MarkedError(gaps, launch)
+        return replace(launch, unproven=gaps) if gaps else launch
+
+    def unset_variables(self, launch: Launch) -> str:
+        """Our own recordings ran from the module's values, as a replay does, so they have none."""
+        if self.supplies.zero_stand_ins or is_recorded(launch.provenance):
+            return ""
+        held = frozenset(each.symbol for each in launch.variables)
+        try:
+            unset = unset_variables(launch.module, launch.kernel, held)
+        except InputError:  # a driver may take PTX that we cannot parse
+            return ""
+        if not unset:
+            return ""
+        return (
+            f"the kernel reads {listing(unset)}, which the capture does not hold and the module "
+            "does not set, so it ran with zeros there. `d4r capture` keeps variables. If zeros are "
+            "right, allow them with --d4r-zero-stand-ins."
+        )
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class CapturedCase(Case):
+    inputs: Inputs
+    capture: Capture
+    entry: Entry
+
+    def module(self, device: DeviceInfo) -> Module:
+        return self.inputs.module(self.capture, self.entry)
+
+    def load(self, side: Side, baseline: Side | None = None) -> Launch:
+        edited = side.module(self) if side.edits(self) else None
+        return self.inputs.load(self.capture, self.entry, edited)
+
+    def guesses(self, launch: Launch) -> str:
+        return self.inputs.unset_variables(launch)
+
+    def watch(self) -> Watch:
+        facts = self.inputs.facts(self.kernel, self.sequence, self.capture.facts)
+        return Watch(scratch=facts.scratch)
+
+    def rerun_options(self, options: Options) -> Options:
+        if not (options.modules or options.dll):
+            return options
+
+        def serving(paths: tuple[Path, ...]) -> tuple[Path, ...]:
+            return tuple(each for each in paths if self.inputs.serves(each, _kernels(self.capture)))
+
+        return replace(options, modules=serving(options.modules), dll=serving(options.dll))
+
+
+@lru_cache(maxsize=4)
+def _kernels(capture: Capture) -> frozenset[str]:
+    return frozenset(entry.kernel for entry in capture.entries)
+
+
+def captured_cases(inputs: Inputs, capture: Capture, entries: list[Entry]) -> Iterator[Case]:
+    group = safe_name(capture.root.name)
+    for entry in entries:
+        yield CapturedCase(
+            group=group,
+            option="capture",
+            source=capture.root,
+            kernel=entry.kernel,
+            sequence=entry.sequence,
+            frame=entry.frame,
+            label=capture.label(entry),
+            folder=entry.folder.rpartition("/")[2],
+            inputs=inputs,
+            capture=capture,
+            entry=entry,
+        )
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class ZludaTestCase(Case):
+    """All have the number 1, as one of their own would change when a test is added above."""
+
+    inputs: Inputs
+    test: ZludaTest
+
+    def module(self, device: DeviceInfo) -> Module:
+        return read_ptx(self.test.ptx)
+
+    def load(self, side: Side, baseline: Side | None = None) -> Launch:
+        launch = self.test.launch(self.module(side.info))
+        if side.edits(self):
+            launch = with_module(launch, side.module(self), self.kernel)
+        return self.inputs.finish(launch)
+
+
+def zluda_test_cases(inputs: Inputs, named: Path, folder: Path) -> Iterator[Case]:
+    for test in read_tests(folder):
+        yield ZludaTestCase(
+            group="zluda",
+            option="capture",
+            source=named,
+            kernel=test.name,
+            folder=test.name,
+            inputs=inputs,
+            test=test,
+        )
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class ModuleCase(Case):
+    """One module of a compile-only run. Its `group` is its id."""
+
+    own: Module | D4rError  # or what stands where a module should be
+    aliases: tuple[str, ...] = ()  # the kernels and the labels of the launches that use it
+
+    def module(self, device: DeviceInfo) -> Module:
+        if isinstance(self.own, D4rError):
+            raise self.own
+        return self.own
+
+    def load(self, side: Side, baseline: Side | None = None) -> None:
+        return None
+
+    def rerun_options(self, options: Options) -> Options:
+        modules = () if self.option in ("dll", "modules") else options.modules
+        return replace(options, modules=modules, dll=(), compile_only="")
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        kernels = entry_names(self.own.ptx) if isinstance(self.own, Module) else []
+        return (*kernels, *self.aliases) or (self.id,)
+
+    @property
+    def id(self) -> str:
+        return self.group
+
+
+def as_baseline_runs(case: Case, launch: Launch, candidate: Side, baseline: Side) -> Launch:
+    """The candidate's launch, with the baseline's module and that module's symbols."""
+    if not (candidate.edits(case) or baseline.edits(case)):
         return launch
+    module = baseline.module(case, candidate.info)
+    allocations = tuple(
+        replace(each, symbol=same_variable(each.symbol, module)) if each.symbol else each
+        for each in launch.allocations
+    )
+    theirs = with_module(replace(launch, allocations=allocations), module, case.kernel)
+    if case.needs_baseline:
+        check_same_parameters(launch, theirs)
+    return theirs
 
-    def _own_module_for(self, capture: Capture, entry: Entry, _: Device) -> Module:
-        return self._own_module(capture, entry)
 
-    def _load_for(self, capture: Capture, entry: Entry, device: Device) -> Launch:
-        return self.load(capture, entry, device.info)
+def baseline_outputs(launch: Launch, baseline: Side) -> Outputs:
+    """As the expected ones of a launch that has none."""
+    try:
+        return baseline.run(launch)
+    except DeviceError as error:
+        raise no_expected_output(f"the baseline failed: {error}") from None
 
-    def capture_cases(self, capture: Capture, entries: list[Entry]) -> Iterator[Case]:
-        group = safe_name(capture.root.name)
-        files_digest = cache(partial(capture_digest, capture))
 
-        def contents_digest(entry: Entry) -> str:
-            # A module may come from outside the capture.
-            return f"{files_digest()} {self._module_digest(capture, entry)}"
-
-        for entry in entries:
-            yield Case(
-                group=group,
-                option="capture",
-                source=capture.root,
-                sequence=entry.sequence,
-                kernel=entry.kernel,
-                frame=entry.frame,
-                label=capture.label(entry),
-                own_module=partial(self._own_module_for, capture, entry),
-                load=partial(self._load_for, capture, entry),
-                edited=self.edited(entry.kernel),
-                baseline_edited=self.baseline_edited(entry.kernel),
-                folder=entry.folder.rpartition("/")[2],
-                arena=partial(capture.arena, entry),
-                contents_digest=partial(contents_digest, entry),
-                supplies=partial(self._module_supplies, entry.kernel),
-            )
+def no_expected_output(why: str) -> UnprovenError:
+    return UnprovenError(f"no expected output: only the baseline could give one, and {why}")
 
 
 def _lines(gaps: list[str]) -> str:

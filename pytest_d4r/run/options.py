@@ -1,12 +1,18 @@
-"""Every option, once. pytest's options, their ini twins and the `d4r` command read this table."""
+"""Every option, once, and the table of those that conflict.
+
+pytest's options, their ini twins and the `d4r` command all read `Options`. Every pytest run imports
+this file, so it imports nothing heavy.
+"""
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, fields
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from pytest_d4r.errors import UsageError
+from pytest_d4r.judge.rules import Bless, Rules
 
 
 class Option(NamedTuple):
@@ -42,6 +48,9 @@ def _local(kind: str, default: Any, metavar: str, help_text: str) -> Any:
 @dataclass(frozen=True, eq=False, repr=False)
 class Options:
     root: Path = field(default_factory=Path.cwd)  # where pyproject.toml and d4r.toml are
+    typed: frozenset[str] = frozenset()  # the options on the command line itself
+    prefix: str = "--d4r-"  # of an option as the user spells it
+    bless: Bless = Bless.NEVER
 
     capture: tuple[Path, ...] = _local(
         "path", (), "PATH", "a capture, a folder of them, or one launch"
@@ -76,7 +85,9 @@ class Options:
     ptx: Path | None = _option("path", None, "FILE", "edited PTX or CUDA C++, used for its kernels")
     facts: tuple[Path, ...] = _option("path", (), "FILE", "another d4r.toml")
     tex: tuple[str, ...] = _option("text", (), "OFFSET=FILE:W:H", "supply an RGBA32F texture")
-    zero_stand_ins: bool = _option("flag", False, "", "use zeros for images that were not dumped")
+    zero_stand_ins: bool = _option(
+        "flag", False, "", "use zeros for images and variables that are missing"
+    )
     pad: int = _option("int", 0, "BYTES", "zeros after the arena, for debug stores")
     ignore: tuple[str, ...] = _option("text", (), "OFFSET[:CHANNEL]", "leave an output uncompared")
     work: Path | None = _option("path", None, "DIR", "keep each item's outputs here")
@@ -101,7 +112,7 @@ class Options:
     native: Path | None = _option("path", None, "DIR", "validate native objects that are built")
 
     against: str = _option(
-        "place", "", "BASELINE", "a device, ZLUDA or source that must not be closer"
+        "place", "", "BASELINE", "the baseline: a device, a ZLUDA build or a source file"
     )
     compile_only: str = _option(
         "text", "", "GFX[,GFX]", "compile with zoc or d4r_emit for these GPUs, and run nothing"
@@ -119,9 +130,9 @@ class Options:
     html: Path | None = _local("path", None, "FILE", "write a report with pictures")
 
     @classmethod
-    def from_plain(cls, root: Path, values: Mapping[str, Any]) -> "Options":
-        """From what `anchor` returns."""
-        typed: dict[str, Any] = {}
+    def from_plain(cls, root: Path, values: Mapping[str, Any], **facts: Any) -> "Options":
+        """From what `anchor` returns. `facts` are the fields that no option sets."""
+        typed: dict[str, Any] = dict(facts)
         for name, value in values.items():
             option = OPTIONS[name]
             if option.repeats:
@@ -139,10 +150,25 @@ class Options:
         return self.snapshots or self.root / "d4r-envelopes"
 
     @property
-    def compiles_a_side(self) -> bool:
-        from pytest_d4r.support.sources import CXX_SUFFIXES
+    def is_narrowed(self) -> bool:
+        return bool(any(self.kernel) or self.frame or self.shard)
 
-        return any(str(side).endswith(CXX_SUFFIXES) for side in (self.ptx, self.against))
+    @cached_property
+    def rules(self) -> Rules:
+        return Rules(
+            strict=self.strict,
+            bless=self.bless,
+            psnr_floor=self.psnr_floor,
+            is_forced=self.force_update,
+            max_slowdown=self.max_slowdown,
+            max_growth=self.max_growth,
+        )
+
+    def flag(self, name: str) -> str:
+        return self.prefix + OPTIONS[name].dashed
+
+    def is_set(self, name: str) -> bool:
+        return bool(getattr(self, name) != getattr(Options, name))
 
     def arguments(self, prefix: str = "--d4r-") -> list[str]:
         """The options that shape a replay, as they would be typed."""
@@ -179,6 +205,75 @@ _GROUP_TITLES = {
     "against": "gate a patch",
     "json": "write reports",
 }
+
+
+class _Conflict(NamedTuple):
+    names: tuple[str, ...]
+    applies: Callable[[Options], object]
+    words: str  # after the option; {NAME} is another option
+    if_typed: bool = False  # in the ini file or in `addopts`, it may serve other runs
+
+
+_ONLY_FOR_A_REPLAY = (
+    *("rocm", "cache_home", "jobs", "timeout", "tex", "zero_stand_ins", "pad", "ignore"),
+    *("work", "snapshots", "strict", "repeat", "races", "time"),
+)
+_CONFLICTS = (
+    _Conflict(("repeat",), lambda o: not o.repeat, "takes 1 or more"),
+    _Conflict(
+        ("max_growth",), lambda o: o.max_growth < 1, "takes a ratio of 1 or more, as 1.05 is for 5%"
+    ),
+    _Conflict(
+        ("max_growth",),
+        lambda o: not (o.against and o.compile_only),
+        "needs {compile_only} and {against}",
+    ),
+    _Conflict(
+        ("max_slowdown",), lambda o: not o.against, "needs a baseline. Name one with {against}."
+    ),
+    _Conflict(
+        ("force_update",),
+        lambda o: o.bless is Bless.NEVER,
+        "has no effect without --snapshot-update",
+    ),
+    _Conflict(
+        ("psnr_floor",),
+        lambda o: o.bless is Bless.NEVER,
+        "has no effect without --snapshot-update",
+        if_typed=True,
+    ),
+    _Conflict(
+        ("prune",),
+        lambda o: o.is_narrowed,
+        "needs a run of every launch: drop the options that select",
+    ),
+    _Conflict(("native",), lambda o: o.texture, "and {texture} both name objects. Give one."),
+    _Conflict(
+        ("compile_only",),
+        lambda o: o.bless is not Bless.NEVER,
+        "compares no output, so --snapshot-update has no effect",
+    ),
+    _Conflict(
+        ("native", "texture", "max_slowdown", "frame", "wrap", "install"),
+        lambda o: o.compile_only,
+        "has no effect with {compile_only}, which runs no kernel",
+    ),
+    _Conflict(
+        _ONLY_FOR_A_REPLAY,
+        lambda o: o.compile_only,
+        "has no effect with {compile_only}, which runs no kernel",
+        if_typed=True,
+    ),
+)
+
+
+def refuse_conflicts(options: Options) -> None:
+    for conflict in _CONFLICTS:
+        for name in conflict.names:
+            is_given = name in options.typed if conflict.if_typed else options.is_set(name)
+            if is_given and conflict.applies(options):
+                flags = {other: options.flag(other) for other in OPTIONS}
+                raise UsageError(f"{flags[name]} {conflict.words.format_map(flags)}")
 
 
 def grouped(names: Collection[str] = OPTIONS) -> dict[str, list[Option]]:

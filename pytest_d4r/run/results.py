@@ -1,121 +1,247 @@
-"""From an examination and its verdict to the plain `Result` that reports are made of."""
+"""From an examination to the plain `Result` that reports are made of, with its rerun command."""
 
-from dataclasses import replace
+import difflib
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import islice, takewhile
+from pathlib import Path
 from statistics import median
+from typing import Any
 
 from pytest_d4r.judge.envelopes import changed_limits
-from pytest_d4r.judge.evidence import Evidence
+from pytest_d4r.judge.evidence import Evidence, Trial
 from pytest_d4r.judge.known_failures import pin_of, pin_to_plain
 from pytest_d4r.judge.movement import movement_results
-from pytest_d4r.judge.outcome import Verdict
+from pytest_d4r.judge.outcome import Verdict, outcome
 from pytest_d4r.judge.outputs import TYPE_IN_TOML, output_results
-from pytest_d4r.judge.result import Result
-from pytest_d4r.judge.words import FAILING_STATES
+from pytest_d4r.judge.result import FAILING_STATES, CodeResult, Result, Step
 from pytest_d4r.model import Launch
-from pytest_d4r.run.cases import CALL
-from pytest_d4r.run.examination import Examination
+from pytest_d4r.model.code import FIGURES, Kernels, changed_kernels
+from pytest_d4r.run.cases import Case, ModuleCase
 from pytest_d4r.run.options import Options
-from pytest_d4r.run.rerun import rerun_command
-from pytest_d4r.run.supplies import used_supplies
-from pytest_d4r.sources.capture.facts import Ignore
+from pytest_d4r.run.side import Side, provenance_of
+from pytest_d4r.support.processes import command_line
+from pytest_d4r.support.suites import suite_path
 
-# How to give a type to bytes that have none.
 _TYPE_A_CALL = "pass it as an array of numbers, and a variable as such an array in `symbols`"
+_CONTEXT_LINES = 3
+_LINES_COMPARED = 3000  # difflib's time grows with the square of this
+_DIFF_LINES = 400
+# A bare word after these may be a device's, an install's or a compiler's name.
+_NAME_OR_PATH = ("--d4r-zluda=", "--d4r-against=", "--d4r-compiler=")
 
 
-def result_of(examination: Examination, verdict: Verdict | None, test: str = "") -> Result:
-    """With no verdict, it holds what the steps so far have shown. It takes no further step."""
-    case = examination.case
-    device = examination.device
-    settings = examination.session.plan.settings
-    taken = vars(examination)  # a cached property is in here only once its step was taken
-    result = Result(
+@dataclass(frozen=True)
+class Examination:
+    """One case on its sides."""
+
+    case: Case
+    candidate: Side
+    baseline: Side | None
+    evidence: Evidence
+
+    @cached_property
+    def verdict(self) -> Verdict:
+        return outcome(self.evidence)
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        trial = self.evidence.candidate
+        notes: list[str] = []
+        if trial.launch and trial.outputs:
+            notes += trial.launch.notes + trial.outputs.notes
+            notes += trial.replay.comparison.ignored if trial.replay else ()
+            notes += _provenance_notes(trial.launch, self.candidate)
+        return tuple(dict.fromkeys((*notes, *self.evidence.notes)))
+
+    def pictures(self) -> dict[str, Any]:
+        from pytest_d4r.report.pictures import pictures  # slow to import
+
+        new = self.evidence.candidate
+        old = self.evidence.baseline
+        replays = {"candidate": new.replay, "repeat": new.odd_replay}
+        if new.replay and old and not new.fault:
+            replays["baseline"] = old.replay
+        drawn = {name: replay for name, replay in replays.items() if replay}
+        return pictures(drawn, self.candidate.run)
+
+    def result(self, options: Options, test: str = "", *, is_judged: bool = True) -> Result:
+        """`test` names a user's test for the rerun command."""
+        case = self.case
+        evidence = self.evidence
+        new = evidence.candidate
+        old = evidence.baseline
+        how_to_type = TYPE_IN_TOML if case.option else _TYPE_A_CALL
+        fields: dict[str, Any] = {}
+        if new.replay:
+            fields["outputs"] = output_results(new.replay.comparison, how_to_type)
+        if options.time and new.kernel_times:
+            fields["median_kernel_seconds"] = median(new.kernel_times)
+        if new.replay and old and old.replay and not (new.fault or old.fault):
+            fields["baseline_outputs"] = output_results(old.replay.comparison, how_to_type)
+            fields["movements"] = movement_results(evidence.movements)
+            fields["baseline_kernel_seconds"] = old.kernel_seconds
+        if isinstance(case, ModuleCase):
+            fields |= _code_fields(new, old, with_diff=bool(options.html or options.json))
+        if is_judged:
+            fields |= self._verdict_fields()
+        return unexamined_result(
+            case,
+            self.candidate,
+            rerun_command(case, self.candidate, self.baseline, options, test),
+            step=_step(new),
+            notes=self.notes + (self.verdict.notes if is_judged else ()),
+            is_edited=self.candidate.edits(case),
+            is_native=bool(self.candidate.override(case.kernel)),
+            compile_seconds=new.loaded.compile_seconds if new.loaded else 0,
+            kernel_seconds=new.kernel_seconds,
+            envelope=evidence.envelope_name,
+            **fields,
+        )
+
+    def _verdict_fields(self) -> dict[str, Any]:
+        verdict = self.verdict
+        blessed = verdict.blessed
+        return {
+            "verdict": verdict.outcome,
+            "state": verdict.state,
+            "direction": verdict.direction,
+            "tag": verdict.tag,
+            "reasons": tuple(map(str, verdict.reasons)),
+            "pin": pin_to_plain(pin_of(self.evidence)) if verdict.state in FAILING_STATES else None,
+            "limits": changed_limits(self.evidence.envelope, blessed) if blessed else (),
+        }
+
+
+def unexamined_result(case: Case, side: Side, rerun: str, **fields: Any) -> Result:
+    return Result(
         id=case.id,
         source=str(case.source),
         kernel=case.kernel,
         sequence=case.sequence,
-        profile=device.profile,
-        rerun=rerun_command(case, device, settings, test),
-        notes=examination.notes,
-        envelope=examination.envelope_name,
-        is_native=bool(device.override(case.kernel)),
+        profile=side.profile,
+        rerun=rerun,
+        setup=side.setup,
+        target=side.info.architecture if isinstance(case, ModuleCase) else "",
+        **fields,
     )
-    if launch := taken.get("launch"):
-        result = replace(
-            result,
-            offsets=offset_options(launch, settings, is_captured=case.is_captured),
-            supplies=_supplies(examination, launch),
+
+
+def _step(trial: Trial) -> Step:
+    if trial.fault:
+        return trial.fault.step
+    if trial.outputs:
+        return Step.COMPARE if trial.replay else Step.LAUNCH
+    return Step.COMPILE if trial.loaded else Step.READ
+
+
+def _provenance_notes(launch: Launch, side: Side) -> Iterator[str]:
+    then = dict(launch.provenance)
+    now = provenance_of(side) if then else {}
+    changed = {key for key in now if key in then and then[key] != now[key]}
+    if changed & {"device", "architecture"}:
+        yield f"recorded on {_device_words(then)}, replayed on {_device_words(now)}"
+    if "switches" in changed:
+        old = then["switches"] or "none"
+        yield f"recorded with switches {old}, replayed with {now['switches'] or 'none'}"
+
+
+def _device_words(provenance: Mapping[str, str]) -> str:
+    return f"{provenance.get('device')} {provenance.get('architecture', '')}".strip()
+
+
+def _code_fields(candidate: Trial, baseline: Trial | None, *, with_diff: bool) -> dict[str, Any]:
+    new = candidate.code or {}
+    if not (baseline and baseline.loaded):
+        return {"totals": _totals(new, list(new))}
+    old = baseline.code or {}
+    shared = [name for name in new if name in old]
+    code = [
+        CodeResult(
+            kernel=name,
+            old=old[name].figures,
+            new=new[name].figures,
+            diff=_diff(old[name].assembly, new[name].assembly) if with_diff else "",
         )
-    how_to_type = _TYPE_A_CALL if case.option == CALL else TYPE_IN_TOML
-    if replayed := taken.get("replayed"):
-        result = replace(
-            result,
-            notes=replayed.notes + result.notes,
-            outputs=output_results(replayed.comparison, how_to_type),
-            compile_seconds=replayed.compile_seconds,
-            kernel_seconds=replayed.kernel_seconds,
-        )
-    if verdict:
-        evidence = examination.evidence
-        result = _with_baseline(with_verdict(result, evidence, verdict), evidence, how_to_type)
-    if times := examination.kernel_times:
-        result = replace(result, kernel_seconds=min(times), median_kernel_seconds=median(times))
-    return result
+        for name in changed_kernels(old, new)
+    ]
+    return {
+        "code": tuple(code),
+        "totals": _totals(new, shared),
+        "baseline_totals": _totals(old, shared),
+        "baseline_compile_seconds": baseline.loaded.compile_seconds,
+    }
 
 
-def _supplies(examination: Examination, launch: Launch) -> tuple[str, ...]:
-    session = examination.session
-    case = examination.case
-    keys = [*case.supplies(), *used_supplies(session.plan.inputs, launch)]
-    if case.option == CALL:
-        keys += ["compiler", "arch"]
-    if session.plan.settings.dll and examination.has_a_zluda_side:
-        keys.append("dll")
-    return tuple(dict.fromkeys(keys))
+def _totals(kernels: Kernels, names: list[str]) -> dict[str, int]:
+    totals = {figure: sum(kernels[name].figures[figure] for name in names) for figure in FIGURES}
+    return {"kernels": len(names), **totals}
 
 
-def with_verdict(result: Result, evidence: Evidence, verdict: Verdict) -> Result:
-    return replace(
-        result,
-        verdict=verdict.outcome.value,
-        state=verdict.state.value,
-        direction=verdict.direction.value if verdict.direction else "",
-        tag=verdict.tag,
-        reasons=tuple(map(str, verdict.reasons)),
-        notes=result.notes + verdict.notes,
-        pin=pin_to_plain(pin_of(evidence)) if verdict.state in FAILING_STATES else None,
-        limits=changed_limits(evidence.envelope, verdict.blessed) if verdict.blessed else (),
+def _diff(old: str, new: str) -> str:
+    """A unified diff, from the first change on and cut to a length that a person reads."""
+    was = old.splitlines()
+    now = new.splitlines()
+    same = sum(1 for _ in takewhile(bool, map(str.__eq__, was, now)))
+    start = max(same - _CONTEXT_LINES, 0)
+    stop = start + _LINES_COMPARED
+    lines = difflib.unified_diff(
+        was[start:stop],
+        now[start:stop],
+        fromfile=f"baseline, from line {start + 1}",
+        tofile=f"candidate, from line {start + 1}",
+        lineterm="",
     )
+    shown = list(islice(lines, _DIFF_LINES + 1))
+    if len(shown) > _DIFF_LINES or was[stop:] != now[stop:]:
+        shown[_DIFF_LINES:] = ["… and more, which is not shown"]
+    return "\n".join(shown)
 
 
-def _with_baseline(result: Result, evidence: Evidence, how_to_type: str) -> Result:
-    baseline = evidence.baseline
-    if not (baseline and baseline.comparison):
-        return result
-    return replace(
-        result,
-        baseline_outputs=output_results(baseline.comparison, how_to_type),
-        movements=movement_results(baseline.movements),
-        kernel_seconds=evidence.kernel_seconds,
-        baseline_kernel_seconds=baseline.kernel_seconds,
-    )
+def rerun_command(
+    case: Case, candidate: Side, baseline: Side | None, options: Options, test: str = ""
+) -> str:
+    """It names the launch by options, which work with any folder as the root."""
+    words = ["pytest", test] if test else ["pytest"]
+    if case.option:
+        words += [_source_option(case, options), f"--d4r-kernel={case.kernel}"]
+    if case.option and not isinstance(case, ModuleCase):
+        words.append(f"--d4r-frame={case.frame}")
+    words += candidate.arguments()
+    if options.zluda and not (candidate.zluda or options.compile_only):  # it is the baseline's
+        words.append(f"--d4r-zluda={options.zluda}")
+    # A file that does not define this kernel would be refused.
+    options = case.rerun_options(options)
+    if candidate.edit and not candidate.edits(case):
+        options = replace(options, ptx=None)
+    if baseline and baseline.edit and not baseline.edits(case):
+        options = replace(options, against="", max_slowdown=0)
+    return portable_command(words + options.arguments(), options.root)
 
 
-def offset_options(
-    launch: Launch, settings: Options, *, is_captured: bool = True
-) -> tuple[str, ...]:
-    """The --d4r-ignore and --d4r-tex options that apply to this launch."""
-    pointers = {pointer.offset for pointer in launch.pointers}
-    channels = {offset: s.shape.channels for s in launch.surfaces for offset in s.offsets}
-    textures = {offset for texture in launch.textures for offset in texture.offsets}
-    used = []
-    for text in settings.ignore:
-        ignore = Ignore.parse(text)
-        assert ignore, "the inputs were checked"
-        names_pointer = ignore.channel is None and ignore.offset in pointers
-        if names_pointer or (ignore.channel or 0) < channels.get(ignore.offset, 0):
-            used.append(f"--d4r-ignore={text}")
-    if is_captured:  # a recipe or a call keeps its own textures
-        supplied = (text.partition("=")[0] for text in settings.tex)
-        used += [f"--d4r-tex={offset}" for offset in supplied if int(offset) in textures]
-    return tuple(used)
+def _source_option(case: Case, options: Options) -> str:
+    for name in options.suite:
+        if suite_path(name) == case.source:
+            return f"--d4r-suite={name}"
+    return f"--d4r-{case.option}={case.source}"
+
+
+def portable_command(words: list[str], root: Path) -> str:
+    """In a run from the project's root, with relative paths, so that it works in any checkout."""
+    if root != Path.cwd() or root == root.parent:
+        return command_line(words)
+    return command_line([_relative(word, f"{root}{os.sep}") for word in words])
+
+
+def _relative(word: str, prefix: str) -> str:
+    if word.startswith(prefix):
+        inside = word.removeprefix(prefix)
+        return f"./{inside}" if inside.startswith("-") else inside
+    head, found, inside = word.partition(f"={prefix}")
+    if not found:
+        return word
+    needs_dot = word.startswith(_NAME_OR_PATH) or inside.startswith("~")
+    inside = inside.replace(f"={prefix}", "=").replace(os.sep, "/")
+    return f"{head}=./{inside}" if needs_dot else f"{head}={inside}"

@@ -1,20 +1,27 @@
-"""Which kernels a ZLUDA build cannot compile, and what stands in their way."""
+"""`d4r inspect --zluda`: which kernels a build cannot compile, and what stands in their way."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
-from pytest_d4r.devices.compiler.compiling import CachedCompiler, Compilation
+from pytest_d4r.devices.compiler.device import Compilation, Compiler
 from pytest_d4r.devices.compiler.refusals import Refusal, find_refusals, is_parse_error
-from pytest_d4r.errors import InputError
+from pytest_d4r.errors import InputError, UsageError
 from pytest_d4r.model import Module
+from pytest_d4r.ptx.binaries.modules import read_binary
 from pytest_d4r.ptx.parser import ParsedModule, entry_names
 from pytest_d4r.ptx.rewrite import reachable
+from pytest_d4r.run.options import Options
+from pytest_d4r.run.run import Run
+from pytest_d4r.run.side import ANY_DEVICE
+from pytest_d4r.sources.capture.store import PACK_NAME
 from pytest_d4r.support import progress
 from pytest_d4r.support.text import counted
-from pytest_d4r.zluda.fatbins import Builds
+from pytest_d4r.support.threads import usable_cores
+from pytest_d4r.zluda.fatbins import Builds, builds_by_fatbin
 
 
 @dataclass
@@ -24,13 +31,11 @@ class _Finding:
     lines: dict[str, int] = field(default_factory=dict)  # where each blocker first stands
 
 
-def survey(
-    fatbins: Sequence[Builds], tools: CachedCompiler, target: str, jobs: int
-) -> dict[str, Any]:
+def survey(fatbins: Sequence[Builds], compiler: Compiler, jobs: int) -> dict[str, Any]:
     """As the plain data that `d4r inspect --json` prints."""
     findings = []
     with ThreadPoolExecutor(jobs) as pool:
-        for finding in pool.map(lambda builds: _examine(builds, tools, target), fatbins):
+        for finding in pool.map(lambda builds: _examine(builds, compiler), fatbins):
             findings.append(finding)
             if len(findings) % max(len(fatbins) // 10, 1) == 0:
                 progress.show(
@@ -47,8 +52,8 @@ def survey(
                 places.setdefault(blocker, f"{origin}:{line}" if line else origin)
     ranked = sorted(victims, key=lambda blocker: (-len(victims[blocker]), blocker))
     return {
-        "compiler": str(tools.compiler.path),
-        "target": target,
+        "compiler": str(compiler.path),
+        "target": compiler.target,
         "kernels": sum(len(entry_names(finding.module.ptx)) for finding in findings),
         "blocked": [
             {"kernel": kernel, "module": finding.module.origin, "by": blockers}
@@ -62,19 +67,19 @@ def survey(
     }
 
 
-def _examine(builds: Builds, tools: CachedCompiler, target: str) -> _Finding:
+def _examine(builds: Builds, compiler: Compiler) -> _Finding:
     """ZLUDA takes a fatbin's last build that parses, or else the one of which it parses most."""
     refused = []
     for module in reversed(builds):
-        made = tools.compile(module, target)
-        finding = _blockers(module, made, tools)
+        made = compiler.compile(module)
+        finding = _blockers(module, made, compiler)
         if not is_parse_error(made.log):
             return finding
         refused.append(finding)
     return min(refused, key=lambda finding: len(finding.blocked))
 
 
-def _blockers(module: Module, made: Compilation, tools: CachedCompiler) -> _Finding:
+def _blockers(module: Module, made: Compilation, compiler: Compiler) -> _Finding:
     finding = _Finding(module)
     missing = [name for name in entry_names(module.ptx) if name not in made.kernels]
     refusals = find_refusals(made.log, module.ptx)
@@ -82,11 +87,11 @@ def _blockers(module: Module, made: Compilation, tools: CachedCompiler) -> _Find
         finding.lines.setdefault(refusal.opcode, refusal.line)
     reached = _reached(module, missing, refusals)
     if made.further_problem:
-        otherwise = f"{tools.compiler.name} {made.further_problem}"
+        otherwise = f"{compiler.name} {made.further_problem}"
     elif refusals:
         otherwise = "a statement elsewhere in its module"
     else:
-        otherwise = made.first_words or f"{tools.compiler.name} {made.problem or 'left it out'}"
+        otherwise = made.first_words or f"{compiler.name} {made.problem or 'left it out'}"
     for kernel in missing:
         finding.blocked[kernel] = reached.get(kernel) or [otherwise]
     return finding
@@ -106,3 +111,29 @@ def _reached(module: Module, kernels: list[str], refusals: list[Refusal]) -> dic
     except InputError:  # we cannot read it either
         return {kernel: list(dict.fromkeys(r.opcode for r in refusals)) for kernel in kernels}
     return reached
+
+
+_USUAL_TARGET = "gfx1100"  # zoc's own default
+
+
+def inspect_with_zluda(path: Path, options: Options) -> dict[str, Any]:
+    target = options.compile_only or _USUAL_TARGET
+    run = Run(replace(options, compile_only=target, capture=(path,), typed=frozenset()))
+    if len({setup.target for setup in run.setups}) > 1:
+        raise UsageError("`d4r inspect` takes one target")
+    compiler = run.candidate().backend
+    assert isinstance(compiler, Compiler)
+    fatbins, notes = _modules(path, run)
+    return survey(fatbins, compiler, options.jobs or usable_cores()) | {"notes": notes}
+
+
+def _modules(path: Path, run: Run) -> tuple[list[Builds], list[str]]:
+    if path.is_file() and path.name != PACK_NAME:
+        binary = read_binary(path)
+        if not binary.builds:
+            raise InputError(f"{path} holds no PTX, so ZLUDA can run none of its kernels")
+        notes = list(binary.notes)
+        if lacking := len(binary.without_ptx):
+            notes.append(f"ZLUDA can run no kernel of the {counted(lacking, 'fatbin')} with no PTX")
+        return builds_by_fatbin([binary]), notes
+    return [(case.module(ANY_DEVICE),) for case in run.cases], run.selection.unread

@@ -1,95 +1,202 @@
-"""Envelopes and known failures that match no launch of a run."""
+"""Keeps the user's envelopes and known failures up to date.
 
+A run removes only what it could have matched: what says that it is of one of the run's own captures
+or recipes, under one of its own profiles, and matches none of their launches.
+"""
+
+import os
+import re
 from collections import defaultdict
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from pytest_d4r.errors import D4rError
+import msgspec
+
 from pytest_d4r.judge.envelopes import envelope_stem
-from pytest_d4r.judge.result import Result
-from pytest_d4r.run.known_updates import drop_known_failures
-from pytest_d4r.run.options import Options
-from pytest_d4r.run.session import Session
-from pytest_d4r.sources.capture.folder import find_captures
-from pytest_d4r.sources.capture.strays import find_strays
-from pytest_d4r.support.files import lies_in
-from pytest_d4r.support.text import counted, listing
+from pytest_d4r.judge.evidence import KnownFailure
+from pytest_d4r.judge.known_failures import KIND, VERSION, KnownFailures, parse_entry, pin_to_plain
+from pytest_d4r.judge.result import FAILING_STATES, Result, State
+from pytest_d4r.report.merging import read_report
+from pytest_d4r.run.run import Run
+from pytest_d4r.support.files import safe_name, user_path, write_output
+from pytest_d4r.support.outputs import refuse_inside
+from pytest_d4r.support.schema import Place, parse_toml
+from pytest_d4r.support.text import counted, listing, read_text
+from pytest_d4r.support.toml_edits import revise
 
 _NAMES_SHOWN = 5
+_SEQUENCE = re.compile(r"-[0-9]{6,}-")
 
 
-@dataclass(frozen=True)
-class Leftovers:
-    envelopes: list[str]  # by name
-    known_failures: list[tuple[str, str]]  # by table and id
-
-    def describe(self, fate: str) -> list[str]:
-        """`fate` says what became of them."""
-        ids = [launch_id for _, launch_id in self.known_failures]
-        return [
-            f"no launch of this run matches {counted(len(names), kind)}, {fate}: "
-            f"{listing(names, _NAMES_SHOWN)}"
-            for kind, names in (("envelope", self.envelopes), ("known failure", ids))
-            if names
-        ]
-
-
-def missing_part(settings: Options, ini_sources: Sequence[Path]) -> str:
-    """What a run leaves out by the paths that it names. Empty if nothing."""
-    named = (*settings.capture, *settings.recipe)
-    for source in ini_sources:
-        if not any(lies_in(source, path) for path in named):
-            return f"a part of {source}"
-    roots: dict[Path, list[Path]] = {}
-    for path in settings.capture:
-        with suppress(D4rError):  # it is no capture of ours, as a checkout of ZLUDA is not
-            found = find_captures(path)
-            roots[path] = [capture.root for capture, _ in found]
-            for capture, entries in found:
-                if len(entries) < len(capture.entries):
-                    return f"a part of {capture.root}"
-            if path.is_dir() and all(capture.root != path for capture, _ in found):
-                # As a submodule is until it is fetched.
-                for folder in filter(Path.is_dir, sorted(path.iterdir())):
-                    if not any(folder.iterdir()):
-                        return f"{folder}, which is empty"
-    strays = find_strays(roots)
-    return str(strays[0].path) if strays else ""
+def upkeep(run: Run, results: Sequence[Result]) -> list[str]:
+    """After a run of every launch: lists what matches none, or prunes it. Returns remarks."""
+    envelopes = _stale_envelopes(run, results)
+    entries = _stale_entries(run, results)
+    if not run.options.prune:
+        return _described(envelopes, entries, "which --d4r-prune would remove")
+    # A comment or a reason is the user's own work.
+    plain_envelopes = list(filter(run.envelopes.is_plain, envelopes))
+    known = run.known_failures.profiles
+    plain_entries = [
+        (table, name) for table, name in entries if not known[table][name].has_own_reason
+    ]
+    for name in plain_envelopes:
+        run.envelopes.write(name, "")
+    if plain_entries:
+        assert run.options.known_failures
+        _drop_known_failures(run.options.known_failures, plain_entries)
+    kept_envelopes = sorted(set(envelopes) - set(plain_envelopes))
+    kept_entries = sorted(set(entries) - set(plain_entries))
+    return [
+        *_described(plain_envelopes, plain_entries, "now removed"),
+        *_described(kept_envelopes, kept_entries, "kept for your words in them"),
+    ]
 
 
-def find_leftovers(session: Session, results: Sequence[Result]) -> Leftovers:
-    """`results` must be those of a whole run. Only its own profiles are looked at."""
-    profiles = {result.profile for result in results}
+def _described(envelopes: list[str], entries: list[tuple[str, str]], fate: str) -> list[str]:
+    ids = [launch_id for _, launch_id in entries]
+    return [
+        f"no launch of this run matches {counted(len(names), kind)}, {fate}: "
+        f"{listing(names, _NAMES_SHOWN)}"
+        for kind, names in (("envelope", envelopes), ("known failure", ids))
+        if names
+    ]
+
+
+def _stale_envelopes(run: Run, results: Sequence[Result]) -> list[str]:
     sought = defaultdict(set)  # None stands for a launch that did not get as far as its envelope
     for result in results:
         sought[envelope_stem(result.kernel, result.sequence, result.profile)].add(result.envelope)
     folders = {stem.partition("/")[0] for stem in sought}
-    envelopes = [
+    unmatched = [
         name
-        for name in sorted(session.envelopes.texts)
+        for name in sorted(run.envelopes.texts)
         if name.partition("/")[0] in folders and not {name, None} & sought[name.rpartition("-")[0]]
     ]
-    known = session.known_failures
+    if not unmatched:
+        return []
+    sources = set(map(run.source_label, {case.source for case in run.selection.everything}))
+    return [name for name in unmatched if run.envelopes.source_of(name) in sources]
+
+
+def _stale_entries(run: Run, results: Sequence[Result]) -> list[tuple[str, str]]:
+    """By table and id. An id starts with its source's name, and a launch's with its number too."""
+    known = run.known_failures
     ids = {result.id for result in results}
-    tables = sorted({table for profile in profiles for table in known.tables_for(profile)})
-    entries = [
-        (table, each) for table in tables for each in known.profiles[table] if each not in ids
+    profiles = {result.profile for result in results}
+    tables = {table for profile in profiles for table in known.tables_for(profile)}
+    is_compile_only = bool(run.options.compile_only)
+    if is_compile_only:
+        groups = {safe_name(Path(result.source).name) for result in results}
+    else:
+        groups = {case.group for case in run.selection.everything}
+
+    def could_match(table: str, name: str) -> bool:
+        if is_compile_only:  # the id of a module may look like any other, and its table tells
+            return table.startswith("compile-") and name.rpartition("-")[0] in groups
+        return any(name[: at.start()] in groups for at in _SEQUENCE.finditer(name))
+
+    return [
+        (table, name)
+        for table in sorted(tables)
+        for name in known.profiles[table]
+        if name not in ids and could_match(table, name)
     ]
-    return Leftovers(envelopes, entries)
 
 
-def prune(session: Session, leftovers: Leftovers) -> list[str]:
-    """Returns what to tell the user."""
-    envelopes = session.envelopes
-    # A file with comments, or one that we cannot read, is no longer just ours.
-    kept = [name for name in leftovers.envelopes if not envelopes.is_plain(name)]
-    removed = [name for name in leftovers.envelopes if name not in kept]
-    for name in removed:
-        envelopes.write(name, "")
-    if leftovers.known_failures:
-        assert session.plan.settings.known_failures
-        drop_known_failures(session.plan.settings.known_failures, leftovers.known_failures)
-    lines = Leftovers(removed, leftovers.known_failures).describe("now removed")
-    return lines + Leftovers(kept, []).describe("kept for being edited")
+_REASON_LENGTH = 120
+
+
+@dataclass
+class ListChanges:
+    added: int = 0
+    dropped: int = 0
+    pinned: int = 0  # entries that were there, and now say something else
+
+
+@dataclass(frozen=True)
+class _Reported:
+    """The keys of a result that every release has written, but for `pin`."""
+
+    id: str
+    profile: str
+    state: State
+    source: str = ""
+    reasons: tuple[str, ...] = ()
+    pin: dict[str, Any] | msgspec.UnsetType | None = msgspec.UNSET
+
+
+@dataclass(frozen=True)
+class _Report:
+    results: list[_Reported]
+
+
+def update_known_failures(path: Path, report: Path, pattern: str = "") -> ListChanges:
+    """Adds a run's failures and drops its passes; the rest stays.
+
+    New entries go under `pattern`, or else under the profile that they failed on.
+    """
+    refuse_inside(path, [report], "the list")
+    results = read_report(report, _Report).results
+    if path.exists():
+        text = read_text(path)
+    else:
+        text = f"version = {VERSION}"
+        sources = {os.path.expandvars(each.source) for each in results if each.source}
+        refuse_inside(path, [user_path(each, Path()) for each in sources], "the list")
+    data = parse_toml(text, path)
+    known = KnownFailures.parse(data, Place(str(path)))
+    tables = data.get("profiles", {})
+    changes = ListChanges()
+    for index, result in enumerate(results):
+        name = result.id
+        profile = result.profile
+        state = result.state
+        holders = [key for key in known.tables_for(profile) if name in tables[key]]
+        if state in FAILING_STATES:
+            table = tables.setdefault(holders[0] if holders else pattern or profile, {})
+            entry = _entry(
+                result, known.find(profile, name), Place(str(report)).at("results", index, "pin")
+            )
+            if entry is not None and entry != table.get(name):
+                if name in table:
+                    changes.pinned += 1
+                else:
+                    changes.added += 1
+                table[name] = entry
+        elif state not in ("", State.EMPTY) and holders:
+            changes.dropped += 1
+            for key in holders:
+                del tables[key][name]
+    _write(path, text, tables)
+    return changes
+
+
+def _drop_known_failures(path: Path, entries: Iterable[tuple[str, str]]) -> None:
+    """Each entry is a table's key and an id."""
+    text = read_text(path)
+    tables = parse_toml(text, path).get("profiles", {})
+    for key, name in entries:
+        tables.get(key, {}).pop(name, None)
+    _write(path, text, tables)
+
+
+def _write(path: Path, old_text: str, tables: dict[str, dict[str, Any]]) -> None:
+    profiles = {key: dict(sorted(table.items())) for key, table in tables.items() if table}
+    write_output(path, revise(old_text, {"version": VERSION, "kind": KIND, "profiles": profiles}))
+
+
+def _entry(
+    result: _Reported, old: KnownFailure | None, place: Place
+) -> dict[str, Any] | str | None:
+    """None if the result has nothing to add."""
+    if result.pin is msgspec.UNSET:  # a report of release 0.1.0 gives only the verdict
+        first_line = next(iter(result.reasons), "").partition("\n")[0][:_REASON_LENGTH]
+        return None if old else f"{result.state}: {first_line}"
+    if result.pin is None:  # the launch was lost with its worker, and never judged
+        return None
+    entry = pin_to_plain(parse_entry(result.pin, place))
+    # `reason` is the user's to write. A version 1 entry's words become it.
+    return {"reason": old.reason, **entry} if old and old.has_own_reason else entry

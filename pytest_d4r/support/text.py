@@ -29,6 +29,7 @@ _UNPRINTABLE = re.compile(
 _CI_COMMAND = re.compile(r"^([^\S\n]*+:):|(#)#(?=\w*+\[)", re.MULTILINE)
 _BREAK_TO_MARGIN = re.compile(r"\n(?=\S)")
 _DEEPEST_INDENT = 16
+_TAIL_LINES = 40
 _LONGEST_SUGGESTED = 200  # difflib's cost grows with the square of a word's length
 
 
@@ -72,6 +73,10 @@ def _printable_line(line: str) -> str:
     line = _UNPRINTABLE.sub("?", line.replace("\r\n", "\n"))
     indent = min(len(line) - len(line.lstrip(" ")), _DEEPEST_INDENT) + 2
     return _BREAK_TO_MARGIN.sub("\n" + " " * indent, line)
+
+
+def tail(log: str) -> str:
+    return "\n".join(log.strip().splitlines()[-_TAIL_LINES:])
 
 
 def listing(names: Collection[str], most: int = 30) -> str:

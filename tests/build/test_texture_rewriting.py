@@ -9,8 +9,8 @@ import pytest
 
 from pytest_d4r.build.texture.recipe import KernelRecipe, link, rewrite
 from pytest_d4r.model import Module
-from pytest_d4r.run.choice import DeviceChoice
-from pytest_d4r.run.kinds import open_device
+from pytest_d4r.run.devices import open_device
+from pytest_d4r.run.side import DeviceChoice
 from tests import samples
 from tests.devices.kernels import launch_of
 from tests.helpers import DENOISER, d4r, run, tool

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from pytest_d4r.run.options import Options
-from pytest_d4r.run.session import open_session
+from pytest_d4r.run.run import Run
 from pytest_d4r.sources.capture.recording import save_recording
 from tests import samples
 from tests.helpers import d4r, run_pytest
@@ -18,8 +18,8 @@ MARK = "it does not reproduce"
 @pytest.fixture
 def marked(capture):
     """The sample capture, packed, with a mark on its first launch."""
-    with open_session(Options(capture=(capture,), device="cpu")) as session:
-        first, *others = (case.load(session.candidate()) for case in session.plan.cases)
+    with Run(Options(capture=(capture,), device="cpu")) as run:
+        first, *others = (case.load(run.candidate()) for case in run.cases)
     launches = [(each, "") for each in (replace(first, unproven=MARK), *others)]
     save_recording(Path("marked").absolute(), launches, {}, packed=True, again=False)
 

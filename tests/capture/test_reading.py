@@ -9,11 +9,8 @@ import numpy as np
 import pytest
 
 from pytest_d4r.errors import InputError, UsageError
-from pytest_d4r.judge.outcome import outcome
-from pytest_d4r.run.examination import Examination
 from pytest_d4r.run.options import OPTIONS, Options, anchor
-from pytest_d4r.run.results import result_of
-from pytest_d4r.run.session import open_session
+from pytest_d4r.run.run import Run
 from tests import samples
 from tests.helpers import d4r, edit, flip_bit
 
@@ -24,10 +21,10 @@ def results(path, **options):
     """By sequence number, as the plugin reaches them."""
     found = {}
     settings = Options(capture=(Path(path).absolute(),), device="cpu", **options)
-    with open_session(settings) as session:
-        for case in session.plan.cases:
-            examination = Examination(session, case, session.candidate())
-            found[case.sequence] = result_of(examination, outcome(examination.evidence))
+    with Run(settings) as run:
+        for case in run.cases:
+            examination = run.examine(case, run.candidate())
+            found[case.sequence] = examination.result(settings)
     return found
 
 

@@ -7,8 +7,7 @@ import pytest
 
 from pytest_d4r.errors import UsageError
 from pytest_d4r.run.options import Options
-from pytest_d4r.run.plan import Plan
-from pytest_d4r.run.units import find_units
+from pytest_d4r.run.run import Run
 from pytest_d4r.sources.capture.zluda_tests import read_array
 from tests import samples
 from tests.helpers import contents, run_pytest
@@ -86,7 +85,7 @@ def test_a_trace_gives_modules_and_no_launches():
     (folder / "module_0001_01.elf").write_bytes(b"\x7fELF")
     (folder / "module_0001_02.ptx").write_text(samples.HEAD + WARP)
     for path in (folder, folder.parent):
-        units, _ = find_units(Plan.of(Options(capture=(path,), compile_only="gfx1100")))
-        assert [each.kernels for each in units] == [["lanes"]]
+        cases = Run(Options(capture=(path,), compile_only="gfx1100")).cases
+        assert [each.names for each in cases] == [("lanes",)]
         with pytest.raises(UsageError, match=r"from zluda_trace.*`d4r capture`"):
-            _ = Plan.of(Options(capture=(path,))).cases
+            _ = Run(Options(capture=(path,))).cases

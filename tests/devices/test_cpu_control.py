@@ -9,8 +9,8 @@ import pytest
 from pytest_d4r.devices.cpu import device as cpu
 from pytest_d4r.devices.cpu import grid
 from pytest_d4r.errors import DeviceError
-from pytest_d4r.run.choice import DeviceChoice
-from pytest_d4r.run.kinds import open_device
+from pytest_d4r.run.devices import open_device
+from pytest_d4r.run.side import DeviceChoice
 from tests.devices.kernels import FIRST_LINE, launch_of, run_words
 from tests.helpers import d4r
 

@@ -14,8 +14,8 @@ from pytest_d4r.devices.cpu import device
 from pytest_d4r.devices.cpu.device import CpuDevice
 from pytest_d4r.errors import DeviceError
 from pytest_d4r.ptx.variables import unset_variables
-from pytest_d4r.run.choice import DeviceChoice
-from pytest_d4r.run.kinds import open_device
+from pytest_d4r.run.devices import open_device
+from pytest_d4r.run.side import DeviceChoice
 from tests.devices import kernels
 from tests.helpers import tool
 

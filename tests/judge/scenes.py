@@ -11,7 +11,7 @@ import numpy as np
 import tomli_w
 
 from pytest_d4r.judge.envelopes import envelope_to_plain, read_envelope
-from pytest_d4r.judge.evidence import Baseline, Evidence
+from pytest_d4r.judge.evidence import Evidence, Replay, Trial
 from pytest_d4r.judge.known_failures import KnownFailures, pin_of, pin_to_plain
 from pytest_d4r.judge.movement import movements
 from pytest_d4r.judge.outputs import compare
@@ -30,7 +30,7 @@ from pytest_d4r.model import (
     Surface,
     Tolerance,
 )
-from pytest_d4r.support.tables import Table
+from pytest_d4r.support.schema import Place
 from tests.judge.oracle import TYPES, UNWRITTEN, Allowance
 
 PACKED_WIDTHS = (10, 10, 10, 2)
@@ -210,13 +210,16 @@ class Scene:
     def movements(self, old, new):
         return movements(self.launch, self.produced(old), self.produced(new))
 
+    def trial(self, side):
+        produced = self.produced(side)
+        replay = Replay(self.launch, produced, compare(self.launch, produced))
+        return Trial(launch=self.launch, outputs=produced.outputs, replay=replay)
+
     def evidence(self, new, old=None, *, envelope=None, known=None, **rules):
-        baseline = None
-        if old:
-            baseline = Baseline(comparison=self.compare(old), movements=self.movements(old, new))
         return Evidence(
-            comparison=self.compare(new),
-            baseline=baseline,
+            candidate=self.trial(new),
+            baseline=self.trial(old) if old else None,
+            movements=self.movements(old, new) if old else (),
             envelope=envelope,
             known=known,
             rules=Rules(**rules),
@@ -233,5 +236,5 @@ def stored_failure(evidence):
     """The known failure that pins it, as the product reads it from its file, and its tables."""
     entry = {"reason": "a bug", **pin_to_plain(pin_of(evidence))}
     text = tomli_w.dumps({"version": 3, "profiles": {"cpu": {"launch": entry}}})
-    known = KnownFailures.parse(Table.parse(text, "a test")).find("cpu", "launch")
+    known = KnownFailures.parse(tomllib.loads(text), Place("a test")).find("cpu", "launch")
     return known, tomllib.loads(text)["profiles"]["cpu"]["launch"]

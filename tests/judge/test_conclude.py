@@ -1,59 +1,59 @@
-"""Every row of `conclude`."""
+"""Every row of `conclude`, and how the results of one launch are joined."""
 
 import json
 from dataclasses import replace
-from pathlib import Path
 
+import msgspec
 import pytest
 
-from pytest_d4r.judge.conclude import Ending, conclude, is_whole
+from pytest_d4r.judge.conclude import Asked, Ending, conclude
 from pytest_d4r.judge.differences import MovementResult, OutputResult
-from pytest_d4r.judge.result import Result, in_order
-from pytest_d4r.judge.rules import Asked, Supply
+from pytest_d4r.judge.result import Direction, Outcome, Result, State, in_order, joined
 
 
-def result(name="a", outcome="passed", verdict=None, state="identical", **fields):
+def result(name="a", outcome="passed", verdict=None, state="identical", direction="", **fields):
     """Its verdict is its test's outcome, unless one is given."""
     plain = Result(id=name, source="/in/one", kernel="k", sequence=1, profile="cpu", rerun="")
-    verdict = outcome if verdict is None else verdict
-    return replace(plain, outcome=outcome, verdict=verdict, state=state, **fields)
+    return replace(
+        plain,
+        outcome=Outcome(outcome),
+        verdict=Outcome(outcome if verdict is None else verdict),
+        state=State(state),
+        direction=Direction(direction),
+        **fields,
+    )
 
 
 GOOD = result()
 BAD = result("b", "failed", state="regressed")
 CRASHED = result("b", "failed", state="error")
 OWN_CHECK = result("b", verdict="", state="")
+UNREAD = result("b", verdict="", state="", is_checked=False)
+SKIPPED = result("b", "skipped", "", "", is_checked=False)
 GATED = result(direction="same", baseline_kernel_seconds=0)
-NOT_COMPARED = result("b", "xfailed", state="regressed", direction="not compared")
+BOTH_FAIL = result("b", "xfailed", state="error", direction="not compared")
 ONLY_CANDIDATE_RAN = result(direction="closer")
-
-CALL = result("c", calls=1)
-OWN_CALL = result("c", verdict="", state="", calls=1)
-COMPILED = result(state="compiled")
-IN_PART = result(
-    "b", "xfailed", state="error", direction="not compared", baseline_compile_seconds=0.0
-)
+CALL = result("c", calls=1, test="test_c")
+OWN_CALL = result("c", verdict="", state="", calls=1, test="test_own")
 KERNELS = {"kernels": 1}
+COMPILED = result(state="compiled", target="gfx1100", totals=KERNELS)
+REFUSED = replace(BOTH_FAIL, target="gfx1100")
 
 LAUNCHES = Asked(anything="--d4r-capture", comparison="--d4r-capture")
-REPORT = replace(LAUNCHES, verdicts="--d4r-json")
+VERDICTS = replace(LAUNCHES, verdicts="--d4r-strict")
 GATE = replace(LAUNCHES, verdicts="--d4r-against", gate=True)
 NATIVE = replace(LAUNCHES, validation="--d4r-native")
-IGNORE = replace(LAUNCHES, offsets=("--d4r-ignore=8",))
-PAD = replace(LAUNCHES, supplies=(Supply("pad", "--d4r-pad", "no arena"),))
 COMPILE = replace(LAUNCHES, compile_only=True)
-INI = Asked(ini_sources=(Path("/in/one"),))
-CAPTURES = replace(LAUNCHES, launches="--d4r-capture")
 EDIT = Asked(edit="--d4r-ptx")
-PRUNE = replace(INI, pruning=True)
+BOTH = ("a", "b")
 
-UNPRUNED = "--d4r-prune removed nothing"
 NONE_COMPARED = "launches were asked for and none was compared"
 STOPPED = "the run was stopped before its end"
 HIDDEN = "these launches failed, although their tests did not: b"
-IDLE = "--d4r-ignore=8 has no effect"
+UNCHECKED = "no test held these launches against their expected outputs: b"
+UNGATED = "no test held these launches against the baseline: b"
 NO_RUN = ["compile-only: no kernel ran"]
-OWN_CHECKS = "the tests made their own checks"
+OWN_CHECKS = "the tests made their own checks of 1 launch"
 
 
 def row(status, asked, results, problems=(), remarks=(), pytest_exits=0, **ending):
@@ -62,16 +62,19 @@ def row(status, asked, results, problems=(), remarks=(), pytest_exits=0, **endin
 
 ROWS = {
     "nothing asked, nothing run": row(0, Asked(), []),
-    "all pass": row(0, REPORT, [GOOD], selected=1),
+    "all pass": row(0, VERDICTS, [GOOD], selected=1, wanted=("a",)),
     "a failure that pytest missed": row(1, LAUNCHES, [GOOD, BAD]),
     "a failure": row(1, LAUNCHES, [GOOD, BAD], pytest_exits=1),
     "another test's failure": row(1, LAUNCHES, [GOOD], pytest_exits=1),
+    "a failure under an xfail mark": row(
+        1, LAUNCHES, [GOOD, replace(BAD, outcome=Outcome.XFAIL)], [HIDDEN]
+    ),
     "no tests, and nothing asked": row(5, Asked(), [], pytest_exits=5),
     "no tests, and launches asked for": row(5, LAUNCHES, [], [NONE_COMPARED], pytest_exits=5),
     "wrong use": row(
         4, LAUNCHES, [], ["bad option", "disk"], usage_error="bad option", troubles=("disk",)
     ),
-    "a report was not written": row(1, REPORT, [GOOD], ["disk"], troubles=("disk",)),
+    "a report was not written": row(1, VERDICTS, [GOOD], ["disk"], troubles=("disk",)),
     "stopped with a status of 0": row(1, Asked(), [GOOD], [STOPPED], is_complete=False),
     "stopped before any launch": row(1, LAUNCHES, [], [STOPPED], is_complete=False),
     "stopped, and none of ours": row(0, Asked(), [], is_complete=False),
@@ -83,142 +86,66 @@ ROWS = {
     "launches asked for, and only fixtures used": row(
         1, LAUNCHES, [], [NONE_COMPARED], used_fixtures=True
     ),
-    "all skipped": row(1, LAUNCHES, [result("a", "skipped", "", "")], [NONE_COMPARED]),
+    "all skipped": row(1, LAUNCHES, [SKIPPED], [NONE_COMPARED]),
     "all empty": row(1, Asked(), [result("a", "skipped", state="empty")], [NONE_COMPARED]),
     "all known errors": row(1, LAUNCHES, [result("a", "xfailed", state="error")], [NONE_COMPARED]),
     "all unproven": row(1, LAUNCHES, [result("a", "xfailed", state="unproven")], [NONE_COMPARED]),
+    "all unjudged": row(1, GATE, [result("a", "skipped", state="unjudged")], [NONE_COMPARED]),
     "all known differences": row(0, LAUNCHES, [result("a", "xfailed", state="regressed")]),
-    "the tests' own checks": row(0, LAUNCHES, [OWN_CHECK], remarks=[OWN_CHECKS]),
-    "own checks beside ours": row(0, REPORT, [GOOD, OWN_CHECK]),
-    "own checks, where verdicts were asked for": row(
-        1, REPORT, [OWN_CHECK], ["--d4r-json was given, and no test compared"], [OWN_CHECKS]
+    "the tests' own checks": row(0, LAUNCHES, [OWN_CHECK], remarks=[OWN_CHECKS], wanted=("b",)),
+    "an own check that read no output": row(1, LAUNCHES, [GOOD, UNREAD], [UNCHECKED], wanted=BOTH),
+    "an own check that was expected to fail": row(
+        1, LAUNCHES, [GOOD, replace(OWN_CHECK, outcome=Outcome.XFAIL)], [UNCHECKED], wanted=BOTH
     ),
+    "an own check, where verdicts were asked for": row(
+        1, VERDICTS, [GOOD, OWN_CHECK], [UNCHECKED], wanted=BOTH
+    ),
+    "a launch that its test skipped": row(1, LAUNCHES, [GOOD, SKIPPED], [UNCHECKED], wanted=BOTH),
+    "a skipped launch that was not asked about": row(0, LAUNCHES, [GOOD, SKIPPED], wanted=("a",)),
+    "a launch with no result": row(1, LAUNCHES, [GOOD], ["1 launch did not run: b"], wanted=BOTH),
+    "a launch with a result in another setup alone": row(
+        1, LAUNCHES, [replace(GOOD, setup="x")], ["did not run: a-y"], wanted=("a-x", "a-y")
+    ),
+    "a launch that was picked out": row(
+        0, LAUNCHES, [GOOD], remarks=["2 of the 3 selected"], selected=3, wanted=("a",)
+    ),
+    "a call is no selected launch": row(0, Asked(), [CALL], remarks=["1 of the 1"], selected=1),
     "a gate": row(0, GATE, [GATED]),
-    "a gate that compared some": row(0, GATE, [GATED, NOT_COMPARED]),
-    "a gate that compared none": row(1, GATE, [NOT_COMPARED], [NONE_COMPARED]),
+    "a gate that compared some": row(0, GATE, [GATED, BOTH_FAIL]),
+    "a gate that compared none": row(1, GATE, [BOTH_FAIL], [NONE_COMPARED]),
     "a gate whose baseline ran nothing": row(
-        1, GATE, [ONLY_CANDIDATE_RAN, NOT_COMPARED], ["ran no launch in common"]
+        1, GATE, [ONLY_CANDIDATE_RAN, BOTH_FAIL], ["ran no launch in common"]
     ),
     "a gate whose candidate mends everything": row(0, GATE, [ONLY_CANDIDATE_RAN]),
-    "a gate with an unjudged launch": row(
-        1, GATE, [GATED, OWN_CHECK], ["no test held these launches against the baseline: b"]
-    ),
-    "a gate with a launch judged by another test": row(
-        0, GATE, [GATED, replace(OWN_CHECK, id="a")]
-    ),
-    "a gate with a launch judged in another profile": row(
-        1, GATE, [GATED, replace(OWN_CHECK, id="a", profile="other")], ["no test held"]
-    ),
-    "a failure that its test swallowed": row(
-        1, LAUNCHES, [replace(BAD, outcome="passed")], [HIDDEN]
-    ),
-    "a failure that its test skipped": row(
-        1, LAUNCHES, [replace(BAD, outcome="skipped")], [HIDDEN]
-    ),
-    "a failure under an xfail mark": row(0, LAUNCHES, [replace(BAD, outcome="xfailed")]),
-    "a failure under an xfail mark, in a gate": row(
-        1, GATE, [replace(BAD, outcome="xfailed")], [HIDDEN]
-    ),
-    "a failure in a gate": row(1, GATE, [BAD]),
-    "a module compiled": row(0, COMPILE, [COMPILED, result("b", "skipped")], remarks=NO_RUN),
-    "no module compiled": row(1, COMPILE, [IN_PART], ["none compiled"], NO_RUN),
-    "no module at all": row(1, COMPILE, [], ["none compiled"], NO_RUN),
+    "a gate with a launch that has no verdict": row(1, GATE, [GATED, OWN_CHECK], [UNGATED]),
+    "a gate that compared no call": row(1, GATE, [OWN_CALL], ["no test held", "no call of a"]),
+    "nothing to compile": row(1, COMPILE, [], ["none compiled"], NO_RUN),
+    "a module compiled": row(0, COMPILE, [COMPILED, REFUSED], remarks=NO_RUN),
     "a module compiled in part on both sides": row(
-        0, COMPILE, [replace(IN_PART, totals=KERNELS, baseline_totals=KERNELS)], remarks=NO_RUN
+        0, COMPILE, [replace(REFUSED, totals=KERNELS)], remarks=NO_RUN
     ),
-    "one module in common": row(
-        0, COMPILE, [replace(COMPILED, baseline_totals=KERNELS), IN_PART], remarks=NO_RUN
-    ),
-    "the baseline compiled nothing": row(
-        1,
-        COMPILE,
-        [replace(COMPILED, baseline_compile_seconds=0.0)],
-        ["no kernel in common"],
-        NO_RUN,
+    "no kernel in common": row(
+        1, COMPILE, [replace(COMPILED, totals={"kernels": 0})], ["no kernel in common"], NO_RUN
     ),
     "one target compiled nothing": row(
-        1, COMPILE, [COMPILED, replace(IN_PART, profile="typo")], ["none compiled for typo"], NO_RUN
+        1, COMPILE, [COMPILED, replace(REFUSED, profile="typo")], ["compiled for typo"], NO_RUN
     ),
-    "no kernel in common": row(1, COMPILE, [COMPILED, IN_PART], ["no kernel in common"], NO_RUN),
-    "compiled, where launches were asked for": row(1, LAUNCHES, [COMPILED], [NONE_COMPARED]),
-    "pruning after a whole run": row(0, PRUNE, [GOOD], selected=1),
-    "pruning, with launches deselected": row(1, PRUNE, [GOOD], [UNPRUNED], is_narrowed=True),
-    "pruning, with a launch that did not run": row(
-        1, PRUNE, [GOOD, GOOD], [UNPRUNED], ["did not run"], selected=2
-    ),
-    "pruning, with a capture left out": row(
-        1, PRUNE, [result(source="/other")], [UNPRUNED], ["left out"]
-    ),
-    "pruning, with no launch": row(1, Asked(pruning=True), [], [UNPRUNED]),
     "calls alone": row(0, Asked(), [CALL, OWN_CALL]),
     "calls with the tests' own checks": row(0, Asked(), [OWN_CALL]),
-    "calls, where captures were asked for": row(1, CAPTURES, [CALL], ["no launch of a capture"]),
-    "calls, and no launch at all": row(1, CAPTURES, [], [NONE_COMPARED]),
-    "calls beside a launch": row(0, CAPTURES, [CALL, GOOD]),
-    "calls beside a launch that crashed": row(1, CAPTURES, [CALL, CRASHED], [NONE_COMPARED]),
-    "calls beside a crash, with no captures asked for": row(1, Asked(), [CALL, CRASHED]),
-    "an edit that no call ran": row(1, EDIT, [CALL], ["--d4r-ptx was given, and defines no"]),
-    "an edit that a call ran": row(0, EDIT, [CALL, replace(CALL, is_edited=True)]),
-    "an edit, and a launch": row(0, EDIT, [CALL, GOOD]),
-    "a gate that compared no call": row(1, GATE, [OWN_CALL], ["no call of a", "no test held"]),
-    "own checks of calls and of launches": row(
-        1, REPORT, [OWN_CALL, OWN_CHECK], ["no test compared d4r_replay"], [OWN_CHECKS]
+    "calls beside a launch": row(0, LAUNCHES, [CALL, GOOD], wanted=("a",)),
+    "calls beside a launch that is known to crash": row(
+        1, LAUNCHES, [CALL, result("b", "xfailed", state="error")], [NONE_COMPARED], wanted=("b",)
     ),
-    "a call is no selected launch": row(0, IGNORE, [CALL], remarks=["1 of the 1"], selected=1),
-    "pruning after calls alone": row(1, Asked(pruning=True), [CALL], [UNPRUNED]),
-    "a call is not the ini file's capture": row(0, INI, [CALL], remarks=["was left out"]),
+    "an edit that no call ran": row(1, EDIT, [CALL], ["--d4r-ptx was given, and no launch or"]),
+    "an edit that a call ran": row(0, EDIT, [CALL, replace(CALL, is_edited=True)]),
+    "an edit of a launch that is empty": row(
+        1, EDIT, [GOOD, result("b", "skipped", state="empty", is_edited=True)], ["--d4r-ptx"]
+    ),
+    "an edit that crashed": row(1, EDIT, [GOOD, replace(CRASHED, is_edited=True)]),
+    "an edit of another shard's launch": row(0, EDIT, [GOOD], is_shard=True),
     "a native object ran": row(0, NATIVE, [GOOD, result("b", is_native=True)]),
     "no native object ran": row(1, NATIVE, [GOOD], ["--d4r-native was given, and no launch"]),
-    "a native object crashed": row(
-        1, NATIVE, [GOOD, replace(CRASHED, is_native=True)], ["--d4r-native was given"]
-    ),
     "native objects, and no launch": row(1, NATIVE, [], [NONE_COMPARED]),
-    "an offset in use": row(
-        0, IGNORE, [GOOD, result("b", offsets=("--d4r-ignore=8",))], selected=2
-    ),
-    "an idle offset": row(
-        4,
-        replace(IGNORE, ini_sources=(Path("/other"),)),
-        [GOOD],
-        [IDLE, "disk"],
-        ["was left out"],
-        selected=1,
-        troubles=("disk",),
-    ),
-    "an offset, with launches deselected": row(0, IGNORE, [GOOD], selected=1, is_narrowed=True),
-    "an offset, with a launch unread": row(1, IGNORE, [GOOD, CRASHED], selected=2),
-    "an offset, with a launch unproven": row(
-        1, IGNORE, [GOOD, replace(CRASHED, state="unproven")], selected=2
-    ),
-    "an offset, and no launch": row(1, IGNORE, [], [NONE_COMPARED]),
-    "an offset, with a launch that a mark skipped": row(
-        0, IGNORE, [GOOD, result("b", "skipped", "", "")], selected=2
-    ),
-    "an offset, with a launch that was empty": row(
-        4, IGNORE, [GOOD, result("b", "skipped", state="empty")], [IDLE], selected=2
-    ),
-    "an offset, with a test's own check": row(4, IGNORE, [GOOD, OWN_CHECK], [IDLE], selected=2),
-    "a supply in use": row(0, PAD, [GOOD, result("b", supplies=("pad",))], selected=2),
-    "an idle supply": row(4, PAD, [GOOD], ["--d4r-pad has no effect: no arena"], selected=1),
-    "a supply, with launches deselected": row(
-        0, PAD, [GOOD], remarks=["--d4r-pad had no effect on the"], selected=1, is_narrowed=True
-    ),
-    "a supply, with a selected launch unread": row(
-        1, PAD, [GOOD, CRASHED], selected=2, is_narrowed=True
-    ),
-    "a supply, and calls alone": row(0, PAD, [CALL]),
-    "a launch ran twice, and one never": row(
-        0, IGNORE, [GOOD, GOOD], remarks=["1 of the 2 selected launches did not run"], selected=2
-    ),
-    "the ini file's capture ran": row(0, INI, [GOOD]),
-    "a launch inside the ini file's folder ran": row(0, INI, [result(source="/in/one/x")]),
-    "the capture around the ini file's launch ran": row(0, INI, [result(source="/in")]),
-    "the ini file's capture was left out": row(
-        0, INI, [], remarks=[f"{Path('/in/one')}, from the ini file, was left out"], selected=3
-    ),
-    "a failure, with a launch left out": row(
-        1, LAUNCHES, [BAD], remarks=["2 of the 3 selected"], selected=3
-    ),
 }
 
 
@@ -235,20 +162,39 @@ def test_the_conclusion_is_that_of_the_table(name):
 
 @pytest.mark.parametrize(("names", "shown"), [("abca", "a, b, c"), ("abcd", "a, b, c and 1 more")])
 def test_a_long_list_of_launches_is_cut_short(names, shown):
-    results = [replace(BAD, id=name, outcome="passed") for name in names]
+    results = [replace(BAD, id=name, outcome=Outcome.PASS) for name in names]
     conclusion = conclude(LAUNCHES, results, Ending())
     (problem,) = conclusion.problems
     assert conclusion.status == 1
-    assert problem.endswith(f": {shown}")
+    assert f": {shown}. " in problem
 
 
-@pytest.mark.parametrize("ending", [Ending(is_complete=False), Ending(usage_error="bad option")])
-def test_a_run_that_ended_early_is_not_whole(ending):
-    assert not is_whole(PRUNE, [GOOD], ending)
+def of_test(name, found):
+    return replace(found, test=name)
 
 
-def test_an_ending_starts_with_no_launch_selected():
-    assert conclude(Asked(), [CALL], Ending()).remarks == ()
+FAILED_ASSERT = replace(OWN_CHECK, outcome=Outcome.FAIL, tag="its own", reasons=("an assert",))
+
+
+@pytest.mark.parametrize(
+    ("kept", "other"),
+    [(BAD, GOOD), (BAD, FAILED_ASSERT), (GOOD, OWN_CHECK), (OWN_CHECK, UNREAD), (GOOD, SKIPPED)],
+)
+@pytest.mark.parametrize("names", ["xy", "yx"])
+def test_two_tests_of_a_launch_give_the_same_result_in_any_order(kept, other, names):
+    kept, other = of_test(names[0], kept), of_test(names[1], other)
+    assert joined(kept, other) == joined(other, kept) == kept
+
+
+def test_a_failed_assert_keeps_another_tests_verdict():
+    passed, failed = of_test("x", GOOD), of_test("y", FAILED_ASSERT)
+    both = replace(passed, test="y", outcome=Outcome.FAIL, tag="its own", reasons=("an assert",))
+    assert joined(passed, failed) == joined(failed, passed) == both
+
+
+def test_a_rerun_mends_a_failed_assert_and_never_a_failed_verdict():
+    assert joined(FAILED_ASSERT, OWN_CHECK) == OWN_CHECK
+    assert joined(BAD, GOOD) == BAD
 
 
 def output(psnr):
@@ -258,9 +204,7 @@ def output(psnr):
 def test_a_result_survives_the_way_from_a_worker():
     moved = MovementResult("k", "t", rose=1, fell=2, level=3, unranked=4, dropped=5, place="here")
     sent = result(outputs=(output(3),), baseline_outputs=(output(4),), movements=(moved,))
-    received = Result.from_plain(json.loads(json.dumps(sent.to_plain())))
-    assert received.movements == (moved,)
-    assert (received.outputs[0].psnr, received.baseline_outputs[0].psnr) == (3, 4)
+    assert msgspec.convert(json.loads(json.dumps(msgspec.to_builtins(sent))), Result) == sent
 
 
 def test_results_can_be_put_in_the_order_of_their_captures():

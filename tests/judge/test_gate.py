@@ -148,7 +148,7 @@ def test_a_candidate_fails_if_and_only_if_an_element_is_worse(subject):
     for chance, scene in scenes(subject, 20):
         old, new = pair_of_sides(chance, scene)
         evidence = scene.evidence(new, old)
-        found = {each.key: counts_of(each) for each in evidence.baseline.movements}
+        found = {each.key: counts_of(each) for each in evidence.movements}
         assert found == true_moves(scene, old, new), (scene, old, new)
         verdict = outcome(evidence)
         direction = true_direction(scene, old, new)

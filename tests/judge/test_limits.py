@@ -177,7 +177,9 @@ def test_with_nothing_blessed_any_error_fails_and_its_figures_are_right(subject)
         truth = truths(scene, side)
         is_wrong = any(each.is_wrong for each in truth.values())
         assert (outcome(evidence).outcome == "failed") == is_wrong, (scene, side)
-        found = {each.part.key: each.errors for each in evidence.comparison.differences}
+        found = {
+            each.part.key: each.errors for each in evidence.candidate.replay.comparison.differences
+        }
         for key, each in truth.items():
             if each.figures["differing"]:
                 assert_figures(found[key], each.figures, (scene, side))

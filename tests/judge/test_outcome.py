@@ -4,12 +4,13 @@ from dataclasses import replace
 
 import pytest
 
-from pytest_d4r.judge.code import KernelCode
+from pytest_d4r.devices.protocol import LoadedModule
 from pytest_d4r.judge.envelopes import Envelope
-from pytest_d4r.judge.evidence import Baseline, Evidence, Fault, KnownFailure, Origin
+from pytest_d4r.judge.evidence import Evidence, Fault, KnownFailure, Trial
 from pytest_d4r.judge.outcome import outcome
+from pytest_d4r.judge.result import State, Step
 from pytest_d4r.judge.rules import Bless, Rules
-from pytest_d4r.judge.words import State
+from pytest_d4r.model.code import KernelCode
 from tests.judge.oracle import UNWRITTEN, Allowance
 from tests.judge.scenes import Image, Scene, Span
 
@@ -35,12 +36,16 @@ DROPS_A_ZERO = [[9, UNWRITTEN, 0, 9]]
 DROPS_TWO_ZEROS = [[9, UNWRITTEN, UNWRITTEN, 9]]
 DROPS_A_NINE = [[9, 0, 0, UNWRITTEN]]
 
-CRASH = Fault(Origin.CANDIDATE, "it crashed", "launch: illegal address")
-BAD_INPUT = Fault(Origin.INPUT, "the file is cut off", "launch: cut off")
-UNPROVEN = Fault(Origin.INPUT, "nothing is expected", state=State.UNPROVEN)
-FLAKY = Fault(Origin.CANDIDATE, "two results", state=State.FLAKY)
-BROKEN = Baseline(fault=Fault(Origin.BASELINE, "no such opcode"))
-WORKING = Baseline()
+CRASH = Fault(Step.LAUNCH, "it crashed", "launch: illegal address")
+REFUSAL = Fault(Step.COMPILE, "it is refused", "compile: refused")
+BAD_INPUT = Fault(Step.READ, "the file is cut off", "input: cut off")
+UNPROVEN = Fault(Step.READ, "nothing is expected", "input: nothing", State.UNPROVEN)
+FLAKY = Fault(Step.LAUNCH, "two results", state=State.FLAKY)
+UNJUDGED = Fault(Step.LAUNCH, "unjudged: v_new", "launch: v_new", State.UNJUDGED, fingerprint="a")
+RACE = Fault(Step.LAUNCH, "it races", "race: load+store")
+BROKEN = Trial(Fault(Step.LAUNCH, "no such opcode"))
+REFUSING = Trial(Fault(Step.COMPILE, "no such opcode"))
+WORKING = Trial()
 
 
 def row(
@@ -54,29 +59,32 @@ def row(
     return words, says, notes, stores, lambda: evidence_of(scene, new, old, **circumstances)
 
 
-def evidence_of(scene, new, old, blessed=None, listed=None, seconds=(0, 0), **rules):
+def evidence_of(scene, new, old, blessed=None, listed=None, seconds=(0, 0), race=None, **rules):
     """`blessed` and `listed` are the sides from which an envelope and a known failure were made."""
     known = listed
     if isinstance(listed, list):
         envelope = Envelope.around(scene.compare(listed))
         known = KnownFailure("a bug", State.REGRESSED, envelope=envelope)
     if isinstance(new, Fault):
-        return Evidence(fault=new, baseline=old, known=known)
+        return Evidence(Trial(new), baseline=old, known=known)
     envelope = None
     if blessed:
         blessing = scene.evidence(blessed, scene.right, bless=Bless.ALWAYS, is_forced=True)
         envelope = outcome(blessing).blessed
         assert envelope
-    if isinstance(old, Baseline):
-        return replace(scene.evidence(new, envelope=envelope, known=known, **rules), baseline=old)
-    evidence = scene.evidence(new, old, envelope=envelope, known=known, **rules)
-    if old:
-        baseline = replace(evidence.baseline, kernel_seconds=seconds[0])
-        return replace(evidence, baseline=baseline, kernel_seconds=seconds[1])
-    return evidence
+    evidence = scene.evidence(new, envelope=envelope, known=known, **rules)
+    evidence = replace(evidence, race=race, is_race_new=bool(race and old))
+    if not isinstance(old, list):
+        return replace(evidence, baseline=old)
+    return replace(
+        evidence,
+        candidate=replace(evidence.candidate, kernel_times=(seconds[1],)),
+        baseline=replace(scene.trial(old), kernel_times=(seconds[0],)),
+        movements=scene.movements(old, new),
+    )
 
 
-NO_SNAPSHOT = "it differs and has no snapshot"
+DIFFERS = " from the expected outputs"
 DRIFT = "inside the envelope, with other bits"
 NEEDLESS = "its envelope is no longer needed"
 BASELINE_FAILED = "the baseline failed: no such opcode"
@@ -86,7 +94,7 @@ FORCE = "--d4r-force-update blesses it"
 KNOWN = "known failure (a bug)"
 OTHERWISE = "it is a known failure (a bug), and now fails otherwise or worse"
 STALE = "it is listed as a known failure (a bug) and passes; `d4r known-failures`"
-UNPINNED = "its known failure is not pinned"
+UNPINNED = "pins no error and no limits, so a worse failure would pass"
 
 AGAINST_THE_CAPTURE = {
     "the same bits": row("passed, identical"),
@@ -94,10 +102,8 @@ AGAINST_THE_CAPTURE = {
     "a capture that shows no change": row(
         "skipped, empty", scene=IDLE, says=["nothing is proved: the expected"]
     ),
-    "a stray store where none was": row(
-        "failed, regressed", off(1), scene=IDLE, says=[NO_SNAPSHOT]
-    ),
-    "one ULP": row("failed, regressed", off(1), says=[NO_SNAPSHOT]),
+    "a stray store where none was": row("failed, regressed", off(1), scene=IDLE, says=[DIFFERS]),
+    "one ULP": row("failed, regressed", off(1), says=[DIFFERS]),
     "inside a tolerance": row("passed, allowed", off(2), scene=TOLERANT, strict=True),
     "beyond a tolerance": row("failed, regressed", off(3), scene=TOLERANT, says=[BEYOND]),
     "the blessed bits": row("passed, within", off(4), blessed=off(4), strict=True),
@@ -260,12 +266,46 @@ AGAINST_A_BASELINE = {
     "bad input": row("failed, error", BAD_INPUT, WORKING, says=["cut off"]),
     "bad input, and the baseline crashes": row("failed, error", BAD_INPUT, BROKEN, says=["cut"]),
     "flaky": row("failed, flaky, new error", FLAKY, WORKING, says=["two results"]),
-    "flaky, and the baseline crashes": row("failed, flaky, new error", FLAKY, BROKEN, says=["two"]),
+    "flaky, and the baseline crashes": row(
+        "failed, flaky, not compared", FLAKY, BROKEN, says=["two", BASELINE_FAILED]
+    ),
+    "both refuse": row(
+        "xfailed, error, not compared", REFUSAL, REFUSING, says=["refused", BASELINE_FAILED]
+    ),
+    "both refuse, the baseline for lack of time": row(
+        "failed, error, not compared",
+        REFUSAL,
+        Trial(replace(REFUSING.fault, is_repeatable=False)),
+        says=["refused", BASELINE_FAILED],
+    ),
+    "a refusal, where the baseline gets as far as a crash": row(
+        "failed, error, new error", REFUSAL, BROKEN, says=["refused"]
+    ),
+    "a crash, where the baseline refuses": row(
+        "failed, error, not compared", CRASH, REFUSING, says=["it crashed", BASELINE_FAILED]
+    ),
+    "wrong, where the baseline refuses": row(
+        "failed, regressed, not compared", off(1), REFUSING, says=[DIFFERS, BASELINE_FAILED]
+    ),
+    "unjudged alike": row("skipped, unjudged, same", UNJUDGED, Trial(UNJUDGED), says=["v_new"]),
+    "unjudged, with other code": row(
+        "failed, unjudged, not compared",
+        UNJUDGED,
+        Trial(replace(UNJUDGED, fingerprint="b")),
+        says=["v_new", "the baseline failed"],
+    ),
+    "unjudged, where the baseline runs": row(
+        "failed, unjudged, new error", UNJUDGED, WORKING, says=["v_new"]
+    ),
+    "a crash, where the baseline is unjudged": row(
+        "failed, error, not compared", CRASH, Trial(UNJUDGED), says=["crashed", "baseline failed"]
+    ),
+    "a new race": row("failed, error, new error", RIGHT, RIGHT, race=RACE, says=["it races"]),
     "right, and the baseline crashes": row(
         "passed, identical, closer", RIGHT, BROKEN, says=[BASELINE_FAILED]
     ),
     "wrong, and the baseline crashes": row(
-        "xfailed, regressed, not compared", off(1), BROKEN, says=[NO_SNAPSHOT, BASELINE_FAILED]
+        "failed, regressed, not compared", off(1), BROKEN, says=[DIFFERS, BASELINE_FAILED]
     ),
     "slow, with no limit": row("passed, identical, same", RIGHT, RIGHT, seconds=(0.1, 9)),
     "slower, by the timer's noise": row(
@@ -397,16 +437,15 @@ WHILE_BLESSING = {
 ANYTHING = KnownFailure("a bug")
 A_DIFFERENCE = KnownFailure("a bug", State.REGRESSED)
 A_CRASH = KnownFailure("a bug", State.ERROR, error="launch: illegal")
-A_RACE = KnownFailure("a bug", State.FLAKY)
+A_FLAKE = KnownFailure("a bug", State.FLAKY)
+A_RACE = KnownFailure("a bug", State.ERROR, error=RACE.kind)
 WITH_A_KNOWN_FAILURE = {
-    "as listed": row(
-        "xfailed, regressed, , known", off(4), listed=off(4), says=[KNOWN, NO_SNAPSHOT]
-    ),
+    "as listed": row("xfailed, regressed, , known", off(4), listed=off(4), says=[KNOWN, DIFFERS]),
     "milder": row(
         "xfailed, regressed, , known",
         off(3),
         listed=off(4),
-        says=[KNOWN, NO_SNAPSHOT],
+        says=[KNOWN, DIFFERS],
         notes=["other bits"],
     ),
     "moved, and strict": row(
@@ -414,16 +453,16 @@ WITH_A_KNOWN_FAILURE = {
         off(0, 3),
         listed=off(4),
         strict=True,
-        says=["other bits", NO_SNAPSHOT],
+        says=["other bits", DIFFERS],
     ),
     "as listed, and strict": row(
-        "xfailed, regressed, , known", off(4), listed=off(4), strict=True, says=[KNOWN, NO_SNAPSHOT]
+        "xfailed, regressed, , known", off(4), listed=off(4), strict=True, says=[KNOWN, DIFFERS]
     ),
     "worse": row(
         "failed, regressed, , not as known",
         off(1, 1),
         listed=off(4),
-        says=[OTHERWISE, "0.5 is above the listed 0.25", NO_SNAPSHOT],
+        says=[OTHERWISE, "0.5 is above the listed 0.25", DIFFERS],
     ),
     "a crash for a difference": row(
         "failed, error, , not as known",
@@ -435,29 +474,34 @@ WITH_A_KNOWN_FAILURE = {
         "failed, regressed, , not as known",
         off(1),
         listed=A_CRASH,
-        says=[OTHERWISE, "its verdict was error, and is regressed", NO_SNAPSHOT],
+        says=[OTHERWISE, "its verdict was error, and is regressed", DIFFERS],
     ),
     "the listed crash": row("xfailed, error, , known", CRASH, listed=A_CRASH, says=[KNOWN, "cra"]),
     "another error": row(
         "failed, error, , not as known",
         BAD_INPUT,
         listed=A_CRASH,
-        says=[OTHERWISE, "was `launch: illegal`, and is `launch: cut off`", "cut off"],
+        says=[OTHERWISE, "was `launch: illegal`, and is `input: cut off`", "cut off"],
     ),
-    "flaky, as listed": row("xfailed, flaky, , known", FLAKY, listed=A_RACE, says=[KNOWN, "two"]),
+    "flaky, as listed": row("xfailed, flaky, , known", FLAKY, listed=A_FLAKE, says=[KNOWN, "two"]),
     "only a verdict": row(
-        "xfailed, regressed, , known",
-        off(9),
-        listed=A_DIFFERENCE,
-        says=[KNOWN, NO_SNAPSHOT],
-        notes=[UNPINNED],
+        "failed, regressed, , not pinned", off(9), listed=A_DIFFERENCE, says=[UNPINNED, DIFFERS]
     ),
     "only words": row(
-        "xfailed, unproven, , known",
-        UNPROVEN,
-        listed=ANYTHING,
-        says=[KNOWN, "nothing is expected"],
-        notes=[UNPINNED],
+        "failed, unproven, , not pinned", UNPROVEN, listed=ANYTHING, says=[UNPINNED, "nothing is"]
+    ),
+    "as listed, where the baseline refuses": row(
+        "xfailed, regressed, not compared, known",
+        off(4),
+        REFUSING,
+        listed=off(4),
+        says=[KNOWN, DIFFERS, BASELINE_FAILED],
+    ),
+    "the listed race": row(
+        "xfailed, error, , known", race=RACE, listed=A_RACE, says=[KNOWN, "it races"]
+    ),
+    "the listed race, and wrong outputs": row(
+        "failed, regressed", off(1), race=RACE, listed=A_RACE, says=[DIFFERS], notes=["known race"]
     ),
     "mended": row("failed, identical, , listed as failing", listed=off(4), says=[STALE]),
     "nothing is proved": row("skipped, empty", scene=IDLE, listed=ANYTHING, says=["nothing"]),
@@ -471,8 +515,8 @@ WITH_A_KNOWN_FAILURE = {
     "the listed crash, where the baseline runs": row(
         "failed, error, new error", CRASH, WORKING, listed=A_CRASH, says=["it crashed"]
     ),
-    "flaky as listed, in a gate": row(
-        "xfailed, flaky, new error, known", FLAKY, WORKING, listed=A_RACE, says=[KNOWN, "two"]
+    "flaky as listed, where the baseline is steady": row(
+        "failed, flaky, new error", FLAKY, WORKING, listed=A_FLAKE, says=["two"]
     ),
 }
 
@@ -484,18 +528,19 @@ def kernel(assembly="s_endpgm", **figures):
 
 def compiling(expected, code, old=None, *, says=(), fault=None, old_fault=None, **rules):
     words = (*expected.split(", "), "", "")[:4]
-    baseline = None if old is None else Baseline(fault=old_fault, code=old)
-    evidence = Evidence(code=code, fault=fault, baseline=baseline, rules=Rules(**rules))
+    baseline = None if old is None else Trial(old_fault, loaded=LoadedModule(None, code=old))
+    candidate = Trial(fault, loaded=LoadedModule(None, code=code))
+    evidence = Evidence(candidate, baseline, rules=Rules(**rules))
     return words, says, (), False, lambda: evidence
 
 
 A = {"a": kernel()}
 A_AND_B = {"a": kernel(), "b": kernel()}
-NO_OPCODE = BROKEN.fault
+NO_OPCODE = REFUSING.fault
 COMPILE_ONLY = {
     "it compiles": compiling("passed, compiled", A),
-    "it has no kernel": compiling("passed, compiled", {}),
-    "it does not compile": compiling("failed, error", {}, fault=CRASH, says=["it crashed"]),
+    "it has no kernel": compiling("skipped, empty", {}, says=["it has no kernel"]),
+    "it does not compile": compiling("failed, error", {}, fault=REFUSAL, says=["it is refused"]),
     "the same code": compiling("passed, compiled, same", A, A, max_growth=1),
     "a kernel more": compiling("passed, compiled, same", A_AND_B, A),
     "other code": compiling("passed, compiled, changed", {"a": kernel("s_nop")}, A),
@@ -531,29 +576,29 @@ COMPILE_ONLY = {
         "failed, error, new error",
         A,
         A_AND_B,
-        fault=CRASH,
+        fault=REFUSAL,
         old_fault=NO_OPCODE,
-        says=["it crashed", "the baseline compiled b"],
+        says=["it is refused", "the baseline compiled b"],
     ),
     "larger, and both fail": compiling(
         "failed, error, grew",
         {"a": kernel(vgprs=99)},
         A,
-        fault=CRASH,
+        fault=REFUSAL,
         old_fault=NO_OPCODE,
         max_growth=2,
         says=["vgprs grew"],
     ),
     "a new error, and no kernel lost": compiling(
-        "failed, error, new error", A, A, fault=CRASH, says=["it crashed"]
+        "failed, error, new error", A, A, fault=REFUSAL, says=["it is refused"]
     ),
     "both fail alike": compiling(
         "xfailed, error, not compared",
         A,
         A,
-        fault=CRASH,
+        fault=REFUSAL,
         old_fault=NO_OPCODE,
-        says=["it crashed", BASELINE_FAILED],
+        says=["it is refused", BASELINE_FAILED],
     ),
     "bad input": compiling(
         "failed, error", {}, {}, fault=BAD_INPUT, old_fault=NO_OPCODE, says=["cut off"]

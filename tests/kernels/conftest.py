@@ -3,9 +3,9 @@ from contextlib import ExitStack
 import pytest
 
 from pytest_d4r.kernels import KernelFactory
-from pytest_d4r.kernels.running import CallRunner, Journals
+from pytest_d4r.kernels.calls import CallRunner, Journal
 from pytest_d4r.run.options import Options
-from pytest_d4r.run.session import open_session
+from pytest_d4r.run.run import Run
 
 
 @pytest.fixture(scope="session")
@@ -14,19 +14,19 @@ def builds(tmp_path_factory):
 
 
 @pytest.fixture
-def journals():
-    return Journals()
+def journal():
+    return Journal()
 
 
 @pytest.fixture
-def factory(builds, journals):
+def factory(builds, journal):
     """Makes what `d4r_kernel` gives under some options, with no pytest run around it."""
-    with ExitStack() as sessions:
+    with ExitStack() as runs:
 
         def make(**options):
             options = {"device": "cpu", "compiler": "nvrtc", "cache_dir": builds} | options
-            session = sessions.enter_context(open_session(Options(**options)))
-            return KernelFactory(CallRunner(session, session.candidate(), journals))
+            run = runs.enter_context(Run(Options(**options)))
+            return KernelFactory(CallRunner(run, *run.sides(), journal))
 
         yield make
 

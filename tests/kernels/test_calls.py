@@ -7,7 +7,7 @@ import pytest
 
 from pytest_d4r.errors import D4rError
 from pytest_d4r.kernels import Struct, Surface, Texture, Tolerance
-from pytest_d4r.kernels.running import CallFailed
+from pytest_d4r.kernels.calls import CallFailed
 from tests.helpers import d4r, tool
 
 SOURCE = "kernels.cu"

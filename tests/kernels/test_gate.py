@@ -8,7 +8,7 @@ import pytest
 from pytest_d4r.devices.cpu.device import CpuDevice
 from pytest_d4r.errors import DeviceError
 from pytest_d4r.kernels import Tolerance
-from pytest_d4r.kernels.running import CallFailed
+from pytest_d4r.kernels.calls import CallFailed
 from tests.helpers import d4r, run_pytest
 
 PTX = """
@@ -146,14 +146,13 @@ def test_a_candidate_that_fails_is_a_new_error(factory):
         halve[1, 1](np.array([2], "i4"))
 
 
-def test_a_call_that_changes_nothing_is_not_counted_as_compared(factory, journals):
+def test_a_call_that_changes_nothing_is_not_counted_as_compared(factory, journal):
     halve = against(factory, WRONG)(PTX, "halve")[1, 1]
-    journal = journals.current
     halve(np.array([0], "i4"))
-    assert not journal.result(journal.worst).was_compared
+    assert not journal.result().was_compared
     halve(np.array([2], "i4"))
     halve(np.array([0], "i4"))
-    assert journal.result(journal.worst).was_compared
+    assert journal.result().was_compared
 
 
 def test_bytes_with_no_type_are_mended_in_the_call(factory):

@@ -8,7 +8,7 @@ import pytest
 from pytest_d4r.devices.cpu.device import CpuDevice
 from pytest_d4r.errors import D4rError
 from pytest_d4r.kernels import Tolerance
-from pytest_d4r.kernels.running import CallFailed
+from pytest_d4r.kernels.calls import CallFailed
 
 WRITERS = """
 __device__ int total, passed_on, hidden[2], seeded = 7, *pointer = hidden, *found, *moved = hidden;
@@ -85,11 +85,11 @@ def test_an_unlisted_variable_that_differs_fails_the_call(gated, name, variable)
         call(gated(name))
 
 
-def test_variables_that_agree_pass_and_tables_may_differ(gated, journals):
+def test_variables_that_agree_pass_and_tables_may_differ(gated, journal):
     assert call(gated("alike"))[0] == 7 + 5
-    journal = journals.current
-    assert journal.result(journal.worst).was_compared
-    assert [each.name for each in journal.worst.launch.variables] == ["found", "seeded", "unnamed"]
+    assert journal.result().was_compared
+    launch = journal.worst.evidence.candidate.replay.launch
+    assert [each.name for each in launch.variables] == ["found", "seeded", "unnamed"]
 
 
 def test_a_fault_of_zluda_that_reaches_only_a_variable_is_found(factory, zluda, monkeypatch):

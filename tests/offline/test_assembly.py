@@ -3,7 +3,7 @@
 import subprocess
 
 from pytest_d4r.devices.compiler.assembly import read_kernels, target_of
-from pytest_d4r.judge.code import changed_kernels
+from pytest_d4r.model.code import changed_kernels
 from pytest_d4r.ptx.binaries.amdgpu import parse_code_object
 from tests.helpers import tool
 

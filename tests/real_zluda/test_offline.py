@@ -4,9 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from pytest_d4r.devices.compiler.compilers import find_compiler
-from pytest_d4r.devices.compiler.compiling import CachedCompiler
 from pytest_d4r.model import Module
+from pytest_d4r.zluda.compilers import find_compiler, open_compiler
 from pytest_d4r.zluda.switches import Switches
 from tests.helpers import ROOT, run_pytest
 from tests.offline.corpus import HEAD, MODULES, build_compiler, kernel, module
@@ -15,8 +14,9 @@ pytestmark = pytest.mark.zluda
 
 
 def compiled(build, text):
-    tools = CachedCompiler(find_compiler(str(build), ""), Switches(), 60, None)
-    return tools.compile(Module(text, "a module"), "gfx1201")
+    path = find_compiler(str(build), "")
+    compiler = open_compiler(path, "gfx1201", Switches(), timeout=60, cache_dir=None)
+    return compiler.compile(Module(text, "a module"))
 
 
 @pytest.mark.parametrize("name", MODULES)

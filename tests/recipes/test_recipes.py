@@ -8,7 +8,7 @@ from pytest_d4r.devices.cpu.device import CpuDevice
 from pytest_d4r.errors import D4rError
 from pytest_d4r.run.cases import Inputs
 from pytest_d4r.run.options import Options
-from pytest_d4r.run.recipe_cases import RecipeLaunches
+from pytest_d4r.run.recipes import RecipeLaunches
 from pytest_d4r.sources.recipe.recipe import find_recipes
 from tests import samples
 from tests.helpers import contents, d4r, edit, flip_bit, run_pytest

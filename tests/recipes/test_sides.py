@@ -7,9 +7,8 @@ import pytest
 
 from pytest_d4r.errors import D4rError
 from pytest_d4r.judge.outcome import outcome
-from pytest_d4r.run.examination import Examination
 from pytest_d4r.run.options import Options
-from pytest_d4r.run.session import open_session
+from pytest_d4r.run.run import Run
 from tests import samples
 from tests.bisect.history import git
 from tests.helpers import d4r, edit, run_pytest
@@ -56,8 +55,8 @@ def verdicts(**options):
     named = {"ptx": Path(options.pop("ptx")).absolute()} if "ptx" in options else {}
     recipes = (Path("r.toml").absolute(),)
     options = {"device": "cpu", "compiler": "nvrtc", "recipe": recipes} | options | named
-    with open_session(Options(**options)) as session:
-        examined = (Examination(session, case, *session.sides()) for case in session.plan.cases)
+    with Run(Options(**options)) as run:
+        examined = (run.examine(case, *run.sides()) for case in run.cases)
         found = [outcome(each.evidence) for each in examined]
     return [f"{each.outcome} {each.direction or each.state}" for each in found]
 

@@ -11,7 +11,7 @@ from pytest_d4r.judge.outputs import compare
 from pytest_d4r.judge.parts import Produced
 from pytest_d4r.run.cases import Inputs
 from pytest_d4r.run.options import Options
-from pytest_d4r.run.recipe_cases import RecipeLaunches
+from pytest_d4r.run.recipes import RecipeLaunches
 from pytest_d4r.sources.capture.folder import Capture
 from tests import samples
 from tests.helpers import d4r, edit

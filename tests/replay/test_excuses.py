@@ -5,13 +5,11 @@ from pathlib import Path
 import pytest
 
 from pytest_d4r.devices.cpu.device import CpuDevice
-from pytest_d4r.errors import DeviceError
-from pytest_d4r.judge.outcome import outcome
-from pytest_d4r.run.examination import Examination
+from pytest_d4r.errors import DeviceError, OutOfMemoryError
 from pytest_d4r.run.options import Options
-from pytest_d4r.run.session import open_session
+from pytest_d4r.run.run import Run
 from tests import samples
-from tests.helpers import d4r, flip_bit, run_forked
+from tests.helpers import flip_bit, run_forked
 
 MODULE = (
     samples.HEAD
@@ -54,16 +52,16 @@ reference = "reference.py:store"
 def first_verdict(monkeypatch, run, **options):
     """`run` is a test double of the devices, which is told whether the candidate is running."""
     real_run = CpuDevice.run
-    with open_session(Options(device="cpu", against="cpu:nearest", **options)) as session:
-        candidate, baseline = session.sides()
+    with Run(Options(device="cpu", against="cpu:nearest", **options)) as opened:
+        candidate, baseline = opened.sides()
         # The two would otherwise count as one side.
-        monkeypatch.setattr(type(candidate), "runs_as", lambda *_: False)
+        monkeypatch.setattr(type(candidate), "is_same", lambda *_: False)
 
         def double(device, launch, **limits):
             return run(device is candidate.backend, launch, real_run(device, launch, **limits))
 
         monkeypatch.setattr(CpuDevice, "run", double)
-        return outcome(Examination(session, session.plan.cases[0], candidate, baseline).evidence)
+        return opened.examine(opened.cases[0], candidate, baseline).verdict
 
 
 def test_a_baseline_that_fails_once_is_asked_again(capture, monkeypatch):
@@ -88,7 +86,7 @@ def test_a_candidate_gives_back_the_memory_that_the_baseline_lacks(capture, monk
         if is_candidate:
             outputs.allocations[1][4] = 8
         elif not closed and launch.kernel in samples.KERNELS:
-            raise DeviceError("cuMemAlloc_v2 failed with error 2: CUDA_ERROR_OUT_OF_MEMORY")
+            raise OutOfMemoryError("cuMemAlloc_v2 failed with error 2: CUDA_ERROR_OUT_OF_MEMORY")
         return outputs
 
     verdict = first_verdict(monkeypatch, run, capture=(capture,))
@@ -121,14 +119,8 @@ def test_inputs_that_the_candidate_spoilt_excuse_nothing(monkeypatch, is_old_fau
     assert (verdict.outcome, verdict.state) == ending
 
 
-def test_each_report_warns_of_a_launch_that_was_not_gated(capture):
+def test_a_baseline_that_cannot_run_a_launch_does_not_excuse_wrong_outputs(capture):
     flip_bit(samples.dump(capture, 998, 16), 0)
     samples.edited_module("[small+4], 7", "[small+64], 7", "old.ptx")
-    words = "--d4r-capture=capture", "--d4r-device=cpu", "--d4r-against=old.ptx", "--d4r-shard=1/1"
-    done = run_forked(*words, "--d4r-json=run.json")
-    warning = "WARNING: 1 launch failed on the candidate and could not be gated"
-    cause = "not gated: capture-000998-blend_kernel on cpu: the baseline failed: "
-    done.expect(0, "1 xfailed", warning, cause)
-    d4r("merge", "run.json", "--markdown=all.md", "--html=all.html").expect(0, warning, cause)
-    assert warning in Path("all.md").read_text()
-    assert warning in Path("all.html").read_text()
+    done = run_forked("--d4r-capture=capture", "--d4r-device=cpu", "--d4r-against=old.ptx")
+    done.expect(1, "1 failed", "blend_kernel", "not compared", "the baseline failed: ")

@@ -6,18 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from pytest_d4r.model import Module
-from pytest_d4r.model.builder import LaunchBuilder
 from pytest_d4r.run.options import OPTIONS, Options, anchor
-from pytest_d4r.run.plan import Plan
-from pytest_d4r.run.run_identity import launches_digest, run_identity
-from pytest_d4r.sources.capture import contents
-from pytest_d4r.sources.capture.folder import Capture
-from pytest_d4r.sources.capture.recording import save_recording
+from pytest_d4r.run.run import Run
+from pytest_d4r.run.shards import run_identity
 from tests import samples
 from tests.helpers import d4r, flip_bit
 
-ONE = (1, 1, 1)
 RECIPE = """version = 1
 source = "kernel.cu"
 includes = ["include"]
@@ -42,16 +36,13 @@ FILES = {
     "recipe/generator.py": "def bodies():\n    yield {'name': 'only'}\n",
     "recipe/data.bin": "abcd",
     "recipe/fill.py": "",
-    "recipe/check.py": "from .shared import maths\n",
-    "recipe/shared/maths.py": "def late():\n    from .. import deepest\n",
-    "recipe/deepest.py": "",
+    "recipe/check.py": "",
     "recorded/d4r.toml": "",
     "d4r.toml": "",
     "facts.toml": "",
     "known.toml": "",
     "given.ptx": samples.MODULE,
     "old.ptx": samples.MODULE,
-    "native/kernel.hsaco": "",
 }
 GIVEN = {
     "capture": ["capture"],
@@ -61,14 +52,13 @@ GIVEN = {
     "tex": ["8=texture.bin:1:1"],
     "known_failures": "known.toml",
     "against": "old.ptx",
-    "native": "native",
 }
 
 
 def identity(given):
     plain = {name: anchor(OPTIONS[name], value, Path.cwd()) for name, value in given.items()}
-    plan = Plan.of(Options.from_plain(Path.cwd(), plain))
-    return run_identity(plan, [launches_digest(plan)], [])
+    with Run(Options.from_plain(Path.cwd(), plain | {"device": "cpu"})) as run:
+        return run_identity(run, "")
 
 
 def test_each_input_counts_and_its_place_does_not(capture, tmp_path_factory):
@@ -107,28 +97,3 @@ def test_one_bit_in_the_middle_of_a_long_file_makes_another_run(long_file, is_pa
     assert taken("again") == before
     flip_bit(long_file, 3 << 19)
     assert taken("changed") != before
-
-
-def test_large_recordings_differ_by_the_middle_of_a_file(monkeypatch):
-    monkeypatch.setattr(contents, "WHOLE_BYTES", 1 << 20)
-    digests = []
-    for number, middle in enumerate((0, 0, 1)):
-        data = bytearray(3 << 20)
-        data[3 << 19] = middle
-        builder = LaunchBuilder()
-        builder.pass_pointer(0, builder.add_buffer(bytes(data), name="data"), 0)
-        launch = builder.build(
-            Module(samples.MODULE, "a module"), "mix_kernel", grid=ONE, block=ONE
-        )
-        save_recording(Path(str(number)), [(launch, "")], {}, packed=False, again=False)
-        digests.append(contents.capture_digest(Capture(Path(str(number)))))
-    assert digests[0] == digests[1] != digests[2]
-
-
-def test_a_large_folder_gives_only_the_ends_of_its_data(capture, long_file, monkeypatch):
-    monkeypatch.setattr(contents, "WHOLE_BYTES", 1 << 20)
-    before = contents.capture_digest(Capture(capture))
-    flip_bit(long_file, 64 << 10)
-    assert contents.capture_digest(Capture(capture)) == before
-    flip_bit(long_file, -(64 << 10))
-    assert contents.capture_digest(Capture(capture)) != before

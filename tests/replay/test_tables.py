@@ -7,8 +7,7 @@ import pytest
 from pytest_d4r.report.documents import Report
 from pytest_d4r.report.files import _FORMATS
 from pytest_d4r.report.gallery import Gallery
-from pytest_d4r.run.choice import DeviceChoice
-from pytest_d4r.run.kinds import KINDS
+from pytest_d4r.run.devices import KINDS, DeviceChoice
 from pytest_d4r.run.options import _NEVER_PATHS, REPORTS, grouped
 
 

@@ -6,10 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
+from pytest_d4r.judge.evidence import Replay
 from pytest_d4r.judge.movement import movement_results, movements
 from pytest_d4r.judge.outputs import compare, output_results
 from pytest_d4r.judge.parts import SECOND_FILL, Produced
-from pytest_d4r.judge.result import Result
+from pytest_d4r.judge.result import Direction, Outcome, Result, State
 from pytest_d4r.model import (
     ELEMENTS,
     FORMATS,
@@ -26,11 +27,10 @@ from pytest_d4r.report.documents import Report, to_json
 from pytest_d4r.report.gallery import Gallery
 from pytest_d4r.report.page import to_html
 from pytest_d4r.report.pictures import pictures
-from pytest_d4r.run.replay import Replay
 
 EMPTY = Launch(Module("", ""), "kernel", (1, 1, 1), (1, 1, 1))
-FAILED = {"outcome": "failed", "state": "regressed", "reasons": ("it differs",)}
-PASSED = {"outcome": "passed", "state": "identical"}
+FAILED = {"outcome": Outcome.FAIL, "state": State.REGRESSED, "reasons": ("it differs",)}
+PASSED = {"outcome": Outcome.PASS, "state": State.IDENTICAL}
 
 
 def raw(array):
@@ -39,7 +39,8 @@ def raw(array):
 
 def result(name, **facts):
     plain = Result(name, "capture", "kernel", 1, "cpu", "pytest", test=f"test[{name}]")
-    return replace(plain, **facts)
+    words = {"outcome": Outcome, "verdict": Outcome, "state": State, "direction": Direction}
+    return replace(plain, **facts | {key: words[key](facts[key]) for key in words.keys() & facts})
 
 
 def shape_of(texels, element):
@@ -79,15 +80,13 @@ def of_memory(name, element, expected, *, regions=None, launch=EMPTY, tolerance=
 
 def examined(name, launch, produced):
     """A failed result, and its pictures."""
-    replays = {
-        side: Replay(launch, each, compare(launch, each), 0, ()) for side, each in produced.items()
-    }
+    replays = {side: Replay(launch, each, compare(launch, each)) for side, each in produced.items()}
     found = result(name, **FAILED, outputs=output_results(replays["candidate"].comparison))
     if "baseline" in produced:
         moved = movements(launch, produced["baseline"], produced["candidate"])
         found = replace(
             found,
-            direction="mixed",
+            direction=Direction.MIXED,
             baseline_outputs=output_results(replays["baseline"].comparison),
             movements=movement_results(moved),
         )

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from pytest_d4r.devices.compiler.compilers import find_compiler
 from pytest_d4r.errors import UsageError
+from pytest_d4r.zluda.compilers import find_compiler
 from pytest_d4r.zluda.discovery import find, locate, rocm_libraries
 from pytest_d4r.zluda.switches import Switches
 from tests.helpers import d4r

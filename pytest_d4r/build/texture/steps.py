@@ -18,14 +18,14 @@ from typing import Any
 from pytest_d4r import __version__
 from pytest_d4r.build import headers
 from pytest_d4r.build.texture.recipe import KernelRecipe, TextureRecipe
-from pytest_d4r.build.tools import Runner, TextureOptions, identity, tail
+from pytest_d4r.build.tools import Runner, TextureOptions, identity
 from pytest_d4r.devices.driver.device import DriverDevice, DriverSetup
 from pytest_d4r.errors import BuildError, DeviceError, InputError, UsageError
 from pytest_d4r.model import Module
 from pytest_d4r.ptx.binaries.amdgpu import parse_code_object
 from pytest_d4r.support.cache import BuildCache, Depends, Product
 from pytest_d4r.support.files import read_bytes
-from pytest_d4r.support.text import read_text
+from pytest_d4r.support.text import read_text, tail
 from pytest_d4r.zluda import discovery
 from pytest_d4r.zluda.discovery import Zluda, rocm_libraries, with_library_folders
 from pytest_d4r.zluda.switches import EXTRA_BC, PREFIX, Switches

@@ -2,7 +2,7 @@
 
 import re
 
-from pytest_d4r.judge.code import KernelCode
+from pytest_d4r.model.code import KernelCode
 
 _TARGET = re.compile(r'\.amdgcn_target "[\w-]*--(gfx\w+)')
 # A function or a variable runs from its label to its `.size`.

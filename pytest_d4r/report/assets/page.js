@@ -30,7 +30,6 @@ function fillHeader(run) {
     const more = counted(reasons.length - shown.length, "more reason");
     shown.push([linkTo({ view: "summary" }, `and ${more}`)]);
   }
-  shown.push(...run.warnings.slice(0, 1).map((warning) => [warning]));
   byId("why").append(...shown.map((reason) => make("li", {}, reason)));
   byId("to-summary").replaceWith(linkTo({ view: "summary" }, "Summary of the run"));
 }
@@ -57,7 +56,6 @@ class SummaryView {
       run.isCompileOnly && nothingRanNotice(),
       Boolean(run.code?.changed) && make("p", { class: "sentence" }, `${run.code.changed}.`),
       listSection("Why it failed", reasonsForFailure(run)),
-      listSection("Not gated", run.warnings),
       run.code && totalsSection(run.code, run.code.totals),
       this.kernels && this.kernels.element,
       run.tables.map(tableSection),

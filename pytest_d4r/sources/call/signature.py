@@ -1,18 +1,21 @@
 """What each of a kernel's parameters takes, by its PTX type and any C++ type in its name."""
 
 import math
+import re
 from dataclasses import dataclass
+from functools import lru_cache
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from pytest_d4r.errors import UsageError
-from pytest_d4r.model import ELEMENTS, Array, Element
+from pytest_d4r.errors import UnprovenError, UsageError
+from pytest_d4r.model import ELEMENTS, Array, Element, Launch, Module
+from pytest_d4r.ptx.parser import entry_names, parse
 from pytest_d4r.ptx.syntax import Function, Variable
 from pytest_d4r.sources.call.arrays import element_of
 from pytest_d4r.sources.call.values import Field, Struct, Surface, Texture, Value
-from pytest_d4r.support.cxx import CxxType, cxx_type, parameter_types
+from pytest_d4r.support.cxx import CxxType, cxx_type, demangle, parameter_types
 from pytest_d4r.support.text import counted
 
 _ADDRESS = ELEMENTS["u64"]
@@ -167,3 +170,49 @@ class Slot:
 def parameter_slots(entry: Function) -> list[Slot]:
     types = parameter_types(entry.name, len(entry.parameters))
     return [Slot(*pair) for pair in zip(entry.parameters, types, strict=True)]
+
+
+_NUMBER_WORDS = re.compile(r"\b(?:float|double|int|short|long|__half|__nv_bfloat16)(?=\d*\b)")
+
+
+class _Parameter(NamedTuple):
+    size: int
+    ptx_type: str
+    cxx_type: str  # empty if it is not known
+
+    def is_like(self, other: "_Parameter") -> bool:
+        if self.cxx_type and other.cxx_type and self.cxx_type != other.cxx_type:
+            return False
+        # A type such as `.b32` says only how wide it is.
+        kinds = {self.ptx_type[0], other.ptx_type[0]} - {"b"}
+        is_float_and_integer = "f" in kinds and len(kinds) > 1
+        return self.size == other.size and not is_float_and_integer
+
+
+def _parameters(module: Module, kernel: str) -> list[_Parameter]:
+    """Without qualifiers and the names of structs, which a rewrite may change and mean the same."""
+    declared = parse(module).entry(kernel).parameters
+    spelt = parameter_types(kernel, len(declared))
+    return [
+        _Parameter(each.size, each.type, " ".join(_NUMBER_WORDS.findall(text)))
+        for each, text in zip(declared, spelt, strict=True)
+    ]
+
+
+@lru_cache(maxsize=64)
+def _take_the_same(ours: Module, our_kernel: str, theirs: Module, their_kernel: str) -> bool:
+    # A kernel that is missing is left for the device to report.
+    if ours is theirs or their_kernel not in entry_names(theirs.ptx):
+        return True
+    new = _parameters(ours, our_kernel)
+    old = _parameters(theirs, their_kernel)
+    return len(new) == len(old) and all(map(_Parameter.is_like, new, old))
+
+
+def check_same_parameters(ours: Launch, theirs: Launch) -> None:
+    """Both sides get the same bytes, which must mean the same to both."""
+    if not _take_the_same(ours.module, ours.kernel, theirs.module, theirs.kernel):
+        raise UnprovenError(
+            f"{demangle(ours.kernel)} takes other parameters in {theirs.module.origin}, so the two "
+            "sides cannot be given the same arguments. Wrap one in a kernel that takes the other's"
+        )

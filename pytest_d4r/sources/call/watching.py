@@ -1,7 +1,7 @@
-"""Adds to a call the variables that either side may write and that the test did not list."""
+"""Adds to a gated launch the variables that either side may write, and that it does not hold."""
 
 from collections.abc import Collection
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import numpy as np
@@ -10,9 +10,8 @@ from pytest_d4r.errors import UnprovenError
 from pytest_d4r.model import Allocation, Blob, Launch, Module, Region, Tolerance
 from pytest_d4r.model.builder import address_of
 from pytest_d4r.model.relocation import WORD
-from pytest_d4r.ptx.names import kernels_named
-from pytest_d4r.ptx.syntax import Variable
-from pytest_d4r.run.baselines import same_variable
+from pytest_d4r.ptx.parser import parse
+from pytest_d4r.ptx.syntax import Variable, align_up
 from pytest_d4r.sources.call.signature import Slot
 from pytest_d4r.sources.call.variable_types import VariableTypes
 from pytest_d4r.sources.recipe.variables import (
@@ -23,25 +22,23 @@ from pytest_d4r.sources.recipe.variables import (
 )
 from pytest_d4r.support.cxx import cxx_name
 
+_GAP = 1 << 20  # so that no pointer to the end of an allocation leads into a variable
 
+
+@dataclass(frozen=True)
 class Watch:
-    def __init__(
-        self, types: VariableTypes, tolerance: Tolerance | None, scratch: Collection[str]
-    ) -> None:
-        self._types = types
-        self._tolerance = tolerance
-        self._scratch = scratch
+    types: VariableTypes | None = None  # where there is a C++ source to ask
+    tolerance: Tolerance | None = None
+    scratch: Collection[str] = ()
 
     def extended(self, ours: Launch, theirs: Launch) -> Launch:
-        """`ours` itself if there are none. `theirs` is the same call as the baseline runs it."""
-        if not kernels_named(theirs.module, theirs.kernel):  # which its device reports
-            return ours
+        """`ours` itself if there are none. `theirs` is the same launch as the baseline runs it."""
         listed = {each.symbol for each in ours.variables + theirs.variables}
         variables: dict[str, Variable] = {}
         starts: dict[str, Blob] = {}
         for side in (theirs, ours):
             for written in writable(side.module, side.kernel):
-                is_scratch = written.name in self._scratch or _name(written) in self._scratch
+                is_scratch = written.name in self.scratch or _name(written) in self.scratch
                 if not (is_scratch or written.name in listed):
                     variable, contents = _common_start(written, ours.module, theirs.module)
                     variables[variable.name] = variable
@@ -49,23 +46,36 @@ class Watch:
         if not variables:
             return ours
         allocations = list(ours.allocations)
-        for slot in self._types.slots(sorted(variables.values(), key=_name)):
-            allocations.append(self._allocation(len(allocations), slot, starts[slot.variable.name]))
+        declared = sorted(variables.values(), key=_name)
+        for slot in self.types.slots(declared) if self.types else map(Slot, declared):
+            allocations.append(self._allocation(allocations, slot, starts[slot.variable.name]))
         return replace(ours, allocations=tuple(allocations))
 
-    def _allocation(self, index: int, slot: Slot, contents: Blob) -> Allocation:
+    def _allocation(self, others: list[Allocation], slot: Slot, contents: Blob) -> Allocation:
+        index = max((each.index for each in others), default=-1) + 1
+        end = max((each.base + each.size for each in others), default=0)
         element = slot.stored_element
         is_float = bool(element and element.is_float)
-        region = Region(0, contents.size, element, tolerance=self._tolerance if is_float else None)
+        region = Region(0, contents.size, element, tolerance=self.tolerance if is_float else None)
         return Allocation(
             index=index,
-            base=address_of(index),
+            base=max(address_of(index), align_up(end + 1, _GAP)),
             before=contents,
             regions=(region,),
             name=_name(slot.variable),
             symbol=slot.variable.name,
             may_gain_pointers=not element or (element.size == WORD and not is_float),
         )
+
+
+@lru_cache(maxsize=256)
+def same_variable(symbol: str, module: Module) -> str:
+    """Its symbol in another module. That of a file's private variable holds the file's name."""
+    declared = parse(module).scope.variables
+    if symbol in declared:
+        return symbol
+    alike = [each for each in declared if cxx_name(each).name == cxx_name(symbol).name]
+    return alike[0] if len(alike) == 1 else symbol
 
 
 def _name(variable: Variable) -> str:
@@ -90,8 +100,12 @@ def _common_start(written: Variable, ours: Module, theirs: Module) -> tuple[Vari
 
 
 def _unproven(variable: Variable, reason: str, *, can_be_given: bool = False) -> UnprovenError:
-    fix = "Give it a value in `symbols`" if can_be_given else "Declare it alike on both sides"
+    fix = (
+        "Give it a value (`symbols` in a call, `variables` in a recipe)"
+        if can_be_given
+        else "Declare it alike on both sides"
+    )
     return UnprovenError(
         f"the variable {_name(variable)} cannot be compared, as {reason}, and the kernel may write "
-        f"it. {fix}, or name it in `scratch` if it is no output."
+        f"it. {fix}, or name it in `scratch` (of the call, or of d4r.toml) if it is no output."
     )

@@ -25,7 +25,7 @@ class Stray:
     why: str
 
     def __str__(self) -> str:
-        return f"{self.path} is not replayed: {self.why}"
+        return f"{self.path} is not replayed: {self.why} Mend it, or move it away."
 
 
 def find_strays(named: Mapping[Path, Sequence[Path]]) -> list[Stray]:
@@ -47,6 +47,8 @@ def _walk(folder: Path, roots: set[str], depth: int) -> Iterator[Stray]:
     except OSError:
         yield Stray(folder, "it cannot be listed.")
         return
+    if not entries and 0 <= depth < SEARCH_DEPTH and not _in_a_capture(folder, roots):
+        yield Stray(folder, "it is empty, as a submodule is until it is fetched.")
     if stray := _as_stray(folder, [entry.name for entry in entries], roots):
         yield stray
     for entry in entries:
@@ -60,6 +62,10 @@ def _walk(folder: Path, roots: set[str], depth: int) -> Iterator[Stray]:
                 yield from _walk(path, roots, depth - 1)
         elif path.suffix.lower() == _PACK_SUFFIX and entry.name != PACK_NAME:
             yield Stray(path, f"a pack must be named {PACK_NAME}, in a folder of its own.")
+
+
+def _in_a_capture(folder: Path, roots: set[str]) -> bool:
+    return not roots.isdisjoint(map(os.path.realpath, folder.parents))
 
 
 def _as_stray(folder: Path, names: list[str], roots: set[str]) -> Stray | None:

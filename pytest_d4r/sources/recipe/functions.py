@@ -6,6 +6,7 @@ and its date in whole seconds, so it misses a quick edit. It would also write in
 
 import inspect
 import itertools
+import os
 import sys
 import traceback
 from collections import defaultdict
@@ -131,6 +132,18 @@ def load_module(path: Path, recipe: str) -> ModuleType:
         loader.exec_module(module)
         _loaded[recipe][path] = module
     return _loaded[recipe][path]
+
+
+def loaded_files() -> dict[str, Path]:
+    """Every Python file that recipes have run, under a name that is the same on any machine."""
+    files = {}
+    for recipe, modules in _loaded.items():
+        packages = {module.__name__ for module in modules.values()}
+        for name, module in list(sys.modules.items()):
+            if name.partition(".")[0] in packages and (file := getattr(module, "__file__", None)):
+                relative = Path(os.path.relpath(file, Path(recipe).parent)).as_posix()
+                files[f"{Path(recipe).name} {relative}"] = Path(file)
+    return files
 
 
 def forget_modules(recipe: str) -> None:

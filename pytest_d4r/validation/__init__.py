@@ -1,1 +1,0 @@
-"""Checks of a texture build: of its rewrite on any device, and of its objects by replay."""
