@@ -203,7 +203,7 @@ def _shape(configuration: object, name: str) -> _Shape:
     try:
         check_shape(shape.grid, shape.block, shape.shared_bytes, name)
     except InputError as error:
-        raise UsageError(str(error).removesuffix(" Is the file damaged?")) from None
+        raise UsageError(str(error)) from None
     return shape
 
 

@@ -1,6 +1,6 @@
 """A launch and what comes out of it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -247,3 +247,11 @@ class Outputs:
             for key in ours:
                 if (differs := ours[key] != theirs[key]).any():
                     yield kind, key, differs
+
+
+def recording_device(provenance: Iterable[tuple[str, str]]) -> str:
+    """As `--device` names it. Empty if the recording does not say."""
+    facts = dict(provenance)
+    kind = facts.get("device", "")
+    # The CPU device names a driver only when its approximations are Hopper's.
+    return "cpu:nearest" if kind == "cpu" and not facts.get("driver") else kind

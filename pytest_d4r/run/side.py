@@ -21,7 +21,7 @@ from pytest_d4r.ptx.parser import entry_names
 from pytest_d4r.run.options import Options
 from pytest_d4r.support.cxx import cxx_name
 from pytest_d4r.support.digests import digest, file_digest
-from pytest_d4r.support.sources import CXX_SUFFIXES
+from pytest_d4r.support.sources import is_cxx
 from pytest_d4r.support.text import read_text
 from pytest_d4r.zluda.discovery import Zluda
 from pytest_d4r.zluda.overrides import check_taken, override_for
@@ -100,7 +100,7 @@ class Edit:
         self._moved = moved
         self.path = path
         self._options = options
-        self._ptx = None if path.suffix in CXX_SUFFIXES else read_ptx(path)
+        self._ptx = None if is_cxx(path) else read_ptx(path)
         self._text = "" if self._ptx else read_text(path)
         self._built = lru_cache(maxsize=32)(self._build)
         self._found = lru_cache(maxsize=4096)(self._find)

@@ -20,5 +20,5 @@ CXX_NAME = 256 << 10  # characters, once it is demangled
 
 def check(value: int, limit: int, what: str) -> int:
     if value > limit:
-        raise InputError(f"{what} is {value:,}, past the limit of {limit:,}. Is the file damaged?")
+        raise InputError(f"{what} is {value:,}, past the limit of {limit:,}")
     return value

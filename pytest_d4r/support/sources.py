@@ -1,6 +1,6 @@
 """Which files hold a kernel's source."""
 
-CXX_SUFFIXES = (".cu", ".cuh", ".h", ".hpp")
+_CXX_SUFFIXES = (".cu", ".cuh", ".h", ".hpp")
 
 
 def is_source(name: str) -> bool:
@@ -8,4 +8,4 @@ def is_source(name: str) -> bool:
 
 
 def is_cxx(path: object) -> bool:
-    return str(path).lower().endswith(CXX_SUFFIXES)
+    return str(path).lower().endswith(_CXX_SUFFIXES)

@@ -15,7 +15,7 @@ from pytest_d4r.devices.cpu.scheduler import StackFull
 from pytest_d4r.devices.protocol import DeviceInfo, LoadedModule, parameter_layout
 from pytest_d4r.errors import DeviceError, RaceError
 from pytest_d4r.model import Launch, Module, Outputs, needs
-from pytest_d4r.model.provenance import recording_device
+from pytest_d4r.model.launch import recording_device
 from pytest_d4r.ptx.variables import unset_variable_notes
 from pytest_d4r.support import progress
 from pytest_d4r.support.text import counted

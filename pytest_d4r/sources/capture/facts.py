@@ -187,13 +187,6 @@ class Facts:
     modules: tuple[str, ...] = ()
     provenance: tuple[tuple[str, str], ...] = ()
 
-    def bear_on(self, kernel: str, sequence: int) -> bool:
-        """Places for modules bear on any launch."""
-        has_table = sequence in self.launches or any(
-            fnmatchcase(kernel, pattern) for pattern in self.kernels
-        )
-        return has_table or bool(self.modules)
-
 
 _FP8_ARENA = LaunchFacts(ELEMENTS["e4m3"])
 BUILT_IN = Facts({"cuda_dldn_*": _FP8_ARENA, "rr2_*": _FP8_ARENA})

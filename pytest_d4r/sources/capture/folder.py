@@ -12,7 +12,7 @@ from pathlib import Path, PureWindowsPath
 
 from pytest_d4r.errors import InputError, UsageError
 from pytest_d4r.model import Blob
-from pytest_d4r.model.provenance import recording_device
+from pytest_d4r.model.launch import recording_device
 from pytest_d4r.ptx.binaries.modules import Binary, ModuleIndex, is_module_file, parse_binary
 from pytest_d4r.sources.capture.d4r_layout import (
     NAME_LENGTH,

@@ -33,7 +33,6 @@ from pytest_d4r.sources.capture.own_layout import manifest_of, manifest_place, p
 
 RGBA32F = FORMATS[32]
 LINEAR_SAMPLER = Sampler(filter=FILTERS["linear"])
-STAND_IN = "stand-in"  # the word by which a note says that an image was made up
 _SAMPLE_STEP = 4099  # a prime, so that the samples fall on every channel
 _RECORD_DUMPS = "D4R_CUDA_LAUNCH_DUMP_DIR records it"
 _INPUTS_ALONE = (
@@ -202,7 +201,7 @@ class LaunchReader:
         sides = [dump.image[:2] for dump in self._dumps if dump.kind == "surface"]
         width, height = max(sides, default=(32, 32))
         shape = image_shape(max(width // 2, 1), max(height // 2, 1), 4, RGBA32F.code, "stand-in")
-        self._notes.append(f"surface {offsets[0]} is a {shape} {STAND_IN} and was not compared")
+        self._notes.append(f"surface {offsets[0]} is a {shape} stand-in and was not compared")
         return Surface(offsets, shape, ignored_channels=frozenset(range(4)))
 
     def _texture(self, offsets: tuple[int, ...]) -> Texture | None:
@@ -228,7 +227,7 @@ class LaunchReader:
         if not word(self._args, offset):
             return None  # DLSS passes the handle 0 for an input that it lacks, and it stays 0
         if self._supplies.zero_stand_ins:
-            self._notes.append(f"texture {offset} is a 16x16 {STAND_IN} of zeros")
+            self._notes.append(f"texture {offset} is a 16x16 stand-in of zeros")
             shape = ImageShape(16, 16, 4, RGBA32F)
             return Texture(offsets, shape, Blob.of(bytes(shape.size)), stated or LINEAR_SAMPLER)
         self.missing_inputs.append(
@@ -398,7 +397,7 @@ def check_surface_reads(launch: Launch, *, zero_stand_ins: bool) -> Launch:
     if not zero_stand_ins:
         lacking = [surface for surface in launch.surfaces if surface.offset in causes]
         raise UnprovenError("\n".join(_gap(causes[each.offset], each) for each in lacking))
-    notes = [f"surface {offset} is read, and starts as a {STAND_IN} of zeros" for offset in causes]
+    notes = [f"surface {offset} is read, and starts as a stand-in of zeros" for offset in causes]
     filled = tuple(
         replace(each, before=Blob.of(bytes(each.shape.size))) if each.offset in causes else each
         for each in launch.surfaces
@@ -431,11 +430,6 @@ def _surfaces_read(launch: Launch) -> dict[int, str]:
                     f"the surface at offset {surface.offset}",
                 )
     return causes
-
-
-def has_stand_ins(launch: Launch) -> bool:
-    """Each one leaves a note."""
-    return any(STAND_IN in note for note in launch.notes)
 
 
 def _gap(cause: str, surface: Surface) -> str:
