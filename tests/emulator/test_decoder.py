@@ -7,6 +7,7 @@ operands, the place of each field and the instruction's size are all LLVM's.
 
 import re
 import subprocess
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 
@@ -15,7 +16,7 @@ import pytest
 
 from pytest_d4r.devices.emulator.decoder import EXEC, FIRST_VGPR, decode
 from pytest_d4r.devices.emulator.dispatch import step_of
-from pytest_d4r.devices.emulator.faults import IllegalInstruction, Unjudged
+from pytest_d4r.devices.emulator.faults import EmulatorError, IllegalInstruction, Unjudged
 from pytest_d4r.devices.emulator.memory import Memory
 from pytest_d4r.devices.emulator.opcodes import opcodes
 from pytest_d4r.devices.emulator.waves import Waves, codes
@@ -192,3 +193,14 @@ def test_operands_and_modifiers_are_llvms(target):
 def test_bytes_that_it_cannot_decode_are_refused(code, error, words):
     with pytest.raises(error, match=words):
         decode(bytes.fromhex(code), 11)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_random_fields_run_or_are_refused(target):
+    random, ran = np.random.default_rng(2), 0
+    for template in assemble(target, [text for text, *_ in TEMPLATES.values()]) * 30:
+        code = random.bytes(2) + template[2:4] + random.bytes(12)
+        with suppress(EmulatorError), np.errstate(all="ignore"):
+            step_of(decode(code, TARGETS[target]), 0)(Waves(Memory(), 2, 1, 64, 64, 64))
+            ran += 1
+    assert ran > 100

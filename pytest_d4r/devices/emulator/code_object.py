@@ -31,6 +31,7 @@ _ABSOLUTE_64, _RELATIVE_64 = 3, 13  # R_AMDGPU_ABS64 and R_AMDGPU_RELATIVE64
 _METADATA_NOTE = "32"  # NT_AMDGPU_METADATA
 _DESCRIPTOR = struct.Struct("<II8xq24xIIH6x")
 _LARGEST_IMAGE = 1 << 34
+_LARGEST_ARGUMENTS = 1 << 24
 _DAMAGE = (
     ELFError,
     ConstructError,
@@ -39,6 +40,7 @@ _DAMAGE = (
     AssertionError,
     AttributeError,
     LookupError,
+    MemoryError,
     TypeError,
     ValueError,
 )
@@ -207,7 +209,12 @@ class CodeObject:
             for each in metadata.get(".args", [])
         ]
         argument_bytes = int(metadata[".kernarg_segment_size"])
-        if any(not 0 <= each.offset <= argument_bytes - each.size for each in arguments):
+        if not 0 <= argument_bytes <= _LARGEST_ARGUMENTS:
+            raise ValueError(f"the arguments of {name} take {argument_bytes:,} bytes")
+        if any(
+            not 0 <= each.size <= argument_bytes - each.offset <= argument_bytes
+            for each in arguments
+        ):
             raise ValueError(f"an argument of {name} lies outside its segment")
         return Kernel(
             code_object=self,

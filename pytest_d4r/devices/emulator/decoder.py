@@ -426,7 +426,10 @@ def _flat(bare: Instruction) -> Instruction:
 
 
 def _descriptor(bare: Instruction, name: str, words: int) -> Operand:
-    return Operand(bare[name] * (4 if bare.generation == 11 else 1), f"b{32 * words}")
+    code = bare[name] * (4 if bare.generation == 11 else 1)
+    if code > EXEC:
+        raise IllegalInstruction(f"the {name} of {bare.name} is not in scalar registers")
+    return Operand(code, f"b{32 * words}")
 
 
 def _buffer(bare: Instruction) -> Instruction:

@@ -285,8 +285,6 @@ class _Batch:
         is_ready = ~self._has_ended & (self._awaited <= signalled.min(axis=1).repeat(per_group))
         if not is_ready.any():
             raise Hang("the waves wait at a barrier that not all of them will signal")
-        if time.monotonic() > self._deadline:
-            raise TimeLimit(f"the kernel was still running after {self._launch.seconds:g} seconds")
         if not (is_ready & ~self._has_given_way).any():
             self._has_given_way[:] = False
         addresses = np.where(is_ready & ~self._has_given_way, self._addresses, _NOWHERE)
@@ -318,6 +316,8 @@ class _Batch:
 
     def _transfer(self, transfer: Transfer, following: int) -> int | None:
         """The rows' next address, or None if others may be due."""
+        if time.monotonic() > self._deadline:
+            raise TimeLimit(f"the kernel was still running after {self._launch.seconds:g} seconds")
         rows = self._waves.rows
         target = following + transfer.distance
         if transfer.link:

@@ -126,7 +126,7 @@ class Arithmetic:
             return None
         bits = function(*map(self.real, operands)).view(form.bits)
         # Only the smallest normal can be a tiny result that the host has rounded up.
-        if form is F32 and not self.keeps_results:
+        if not self.keeps_results:
             sizes = bits & form.magnitude
             if (sizes - 1).min() >= form.smallest_normal:
                 return bits
@@ -149,17 +149,27 @@ class Arithmetic:
         bits = self._native(np.multiply, (a, b))
         if bits is None:
             x, y = self.double(a), self.double(b)
-            if self.format is F64:
-                bits = self.round(*exact.fma64(x, y, np.array([-0.0])))
-            else:
-                bits = self.round(x * y)
+            # Adding a zero of the product's own sign changes nothing, in any mode.
+            is_exact = self.format is not F64
+            bits = self.round(x * y) if is_exact else self._round_fused(x, y, np.copysign(0, x * y))
         return self.with_nans(bits, (a, b))
 
     def fma(self, a: Array, b: Array, c: Array) -> Array:
         bits = self._native(exact.fma32, (a, b, c)) if self.format is F32 else None
         if bits is None:
-            bits = self.round(*self.fused(self.double(a), self.double(b), self.double(c)))
+            bits = self._round_fused(self.double(a), self.double(b), self.double(c))
         return self.with_nans(bits, (a, b, c))
+
+    def _round_fused(self, x: Array, y: Array, z: Array) -> Array:
+        bits = self.round(*self.fused(x, y, z))
+        if self.format is F64 and not self.keeps_results:
+            is_least = bits & F64.magnitude == F64.smallest_normal
+            if is_least.any():  # a float64 has no room below it, so round twice the value too
+                x_is_less = np.abs(x) < np.abs(y)
+                twice = self.round(*self.fused(x * (1 + x_is_less), y * (2 - x_is_less), 2 * z))
+                is_tiny = is_least & (twice & F64.magnitude < 2 * F64.smallest_normal)
+                bits = np.where(is_tiny, bits & F64.sign, bits)
+        return bits
 
     def fused(self, x: Array, y: Array, z: Array) -> exact.Inexact:
         """`x * y + z`. Unless this format is f64, the product must be exact."""
@@ -179,6 +189,9 @@ class Arithmetic:
         exponent = exponent.astype(np.int32).clip(-reach, reach)
         scaled = np.ldexp(x, exponent)
         error = np.where(np.isfinite(x), x - np.ldexp(scaled, -exponent), 0)
+        if not self.keeps_results:  # scaling is exact, so the exponent says what is tiny
+            is_kept = (np.frexp(x)[1] + exponent > self.format.min_exponent) | np.isinf(x)
+            scaled, error = scaled * is_kept, error * is_kept
         return self.with_nans(self.round(scaled, error), (a,))
 
     def convert(self, bits: Array, source: "Arithmetic") -> Array:

@@ -195,6 +195,8 @@ def codes(operand: Operand) -> Sequence[int]:
 
 def reader(operand: Operand, *, for_lanes: bool = True) -> Reader:
     """Gives an element for each lane, or else for each wave, or one that stands for all."""
+    if operand.is_vector and (operand.type == "mask" or not for_lanes):
+        raise IllegalInstruction(f"{operand} stands where only a scalar can")
     if operand.type == "mask":
         if (constant := _constant(replace(operand, type="u64"))) is None:
             return lambda waves: waves.get_mask(operand.code)

@@ -7,7 +7,6 @@ past the end of LDS or scratch go by. Here that is a fault, as it is on an NVIDI
 
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 
 import numpy as np
 
@@ -102,7 +101,7 @@ def in_memory(waves: Waves, lanes: Lanes, addresses: Array, size: int, writes: b
     except EmulatorError as fault:
         fault.lane = int(np.arange(len(waves.threads))[lanes][fault.lane])
         raise
-    return [replace(span, lanes=_among(lanes, span.lanes)) for span in spans]
+    return [Span(_among(lanes, span.lanes), span.data, span.offsets) for span in spans]
 
 
 def _in_window(waves: Waves, lanes: Lanes, offsets: Array, size: int, space: str) -> list[Span]:
@@ -223,6 +222,9 @@ def _stored(instruction: Instruction) -> list[int]:
 
 def load(spans: list[Span], lanes: int, dtype: str, count: int) -> list[Array]:
     """`count` elements for each of so many lanes. A lane with no address gets zeros."""
+    if len(spans) == 1 and spans[0].lanes is ALL:
+        elements, index, step = spans[0].elements(dtype)
+        return [elements[at * step :][index] for at in range(count)]
     loaded = [np.zeros(lanes, dtype) for _ in range(count)]
     for span in spans:
         elements, index, step = span.elements(dtype)

@@ -15,6 +15,7 @@ import numpy as np
 from pytest_d4r.devices.cpu.numerics import elementary
 from pytest_d4r.devices.cpu.numerics.formats import F16, F32, F64, FLOAT_FORMATS, ROUNDERS
 from pytest_d4r.devices.emulator.decoder import Instruction
+from pytest_d4r.devices.emulator.faults import Unjudged
 from pytest_d4r.devices.emulator.floats import IEEE, Arithmetic
 from pytest_d4r.devices.emulator.instructions.rules import Family, Function
 from pytest_d4r.devices.emulator.waves import dtype_of, join
@@ -207,6 +208,11 @@ def _approximate(instruction: Instruction, mode: int) -> Function:
 def _float_to_float(instruction: Instruction, mode: int) -> Function:
     source = _source(instruction, mode)
     destination = Arithmetic.of(instruction.destinations[0].type, mode)
+    if (source.format, destination.format) == (
+        F64,
+        F32,
+    ) and source.rounding != destination.rounding:
+        raise Unjudged("f32 and f64 have different rounding modes, and either might apply")
     return lambda a: destination.convert(a, source)
 
 

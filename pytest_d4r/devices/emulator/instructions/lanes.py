@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from pytest_d4r.devices.emulator.decoder import M0, Instruction, Operand
-from pytest_d4r.devices.emulator.faults import Unjudged
+from pytest_d4r.devices.emulator.faults import IllegalInstruction, Unjudged
 from pytest_d4r.devices.emulator.instructions.rules import Family, Step
 from pytest_d4r.devices.emulator.waves import Waves, reader, writer
 from pytest_d4r.model import Array
@@ -154,6 +154,8 @@ def _swizzle(instruction: Instruction, mode: int) -> Step:
 @FAMILY.runs(r"v_swap_b\d\d")
 def _swap(instruction: Instruction, mode: int) -> Step:
     operands = instruction.destinations[0], instruction.sources[0]
+    if not operands[1].is_vector:
+        raise IllegalInstruction(f"{operands[1]} stands where only a vector register can")
 
     def run(waves: Waves) -> None:
         values = [reader(operand)(waves) for operand in operands]

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from pytest_d4r.devices.cpu.numerics.formats import F32, FLOAT_FORMATS
-from pytest_d4r.devices.emulator.decoder import Instruction, Operand
+from pytest_d4r.devices.emulator.decoder import INLINE_FLOATS, Instruction, Operand
 from pytest_d4r.devices.emulator.faults import Unjudged
 from pytest_d4r.devices.emulator.floats import Arithmetic
 from pytest_d4r.devices.emulator.instructions import floating, integers
@@ -81,8 +81,13 @@ def _mixed_fma(instruction: Instruction, mode: int) -> Function:
 @FAMILY.computes(r"v_dot2(acc)?_f32_b?f16")
 def _dot(instruction: Instruction, mode: int) -> Function:
     form = FLOAT_FORMATS[instruction.name.rpartition("_")[2]]
+    reads_high = instruction["op_sel"] | instruction.fields.get("op_sel_hi", 7)
+    for at, factor in enumerate(instruction.sources[:2]):
+        if reads_high >> at & 1 and factor.code in INLINE_FLOATS:
+            raise Unjudged("LLVM and the hardware may disagree on this constant's upper half")
 
     def run(a: Array, b: Array, c: Array) -> Array:
+        c = c & F32.magnitude if instruction["neg_hi"] & 4 else c
         total = F32.double(c ^ F32.sign if instruction["neg"] & 4 else c)
         for high in False, True:
             x, y = _half(instruction, 0, a, high=high), _half(instruction, 1, b, high=high)

@@ -133,6 +133,8 @@ def with_output_modifiers(instruction: Instruction, mode: int, function: Functio
     type_ = instruction.destinations[0].type
     if not type_.startswith("f") or not (instruction["omod"] or instruction["clamp"]):
         return function
+    if instruction.name.startswith("v_dot2"):
+        return function  # it ignores clamp, which ROCm's own dot product always sets
     if len(instruction.destinations) > 1:
         raise Unjudged("the emulator does not run this instruction with output modifiers")
     arithmetic = Arithmetic.of(type_, mode)
@@ -176,7 +178,11 @@ def _dpp(instruction: Instruction) -> Callable[[Waves, Array, int], tuple[Array,
         lanes = lanes % waves.lanes
         if waves.active is not None and not instruction["fetch_inactive"]:
             is_valid = is_valid & waves.active.reshape(shape)[:, lanes]
-        moved = np.where(is_valid, values.reshape(shape)[:, lanes], values.dtype.type(zero))
+        moved = np.where(
+            is_valid,
+            values.reshape(shape)[:, lanes],
+            np.array(zero, np.uint64).astype(values.dtype),
+        )
         return moved.ravel(), ((is_valid | reads_zero) & is_enabled[: waves.lanes]).ravel()
 
     return fetch
