@@ -249,9 +249,20 @@ class Outputs:
                     yield kind, key, differs
 
 
+# Each variant of the CPU device names another `driver`. The last two are what `cpu` named in
+# version 0.2.0 and in version 0.1.0, whose results they keep.
+CPU_DRIVERS = {
+    "cpu": "Hopper approximations and fusions",
+    "cpu:unfused": "Hopper approximations",
+    "cpu:nearest": "",
+}
+
+
 def recording_device(provenance: Iterable[tuple[str, str]]) -> str:
     """As `--device` names it. Empty if the recording does not say."""
     facts = dict(provenance)
     kind = facts.get("device", "")
-    # The CPU device names a driver only when its approximations are Hopper's.
-    return "cpu:nearest" if kind == "cpu" and not facts.get("driver") else kind
+    if kind != "cpu":
+        return kind
+    driver = facts.get("driver", "")
+    return next((name for name, each in CPU_DRIVERS.items() if each == driver), kind)

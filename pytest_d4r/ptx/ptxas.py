@@ -6,7 +6,6 @@ from functools import cached_property, lru_cache
 from operator import attrgetter
 
 from pytest_d4r.ptx.syntax import (
-    FLOAT_TYPES,
     ROUNDING_MODES,
     Address,
     Body,
@@ -111,16 +110,6 @@ class Setters:
     def is_constant(self, operand: Operand, user: Instruction) -> bool:
         return isinstance(self._source(operand, user), Number)
 
-    def may_be_fused(self, instruction: Instruction) -> bool:
-        """Whether it is a sum with a product, and neither says how it rounds."""
-        if not _leaves_rounding_open(instruction.opcode, "add", "sub"):
-            return False
-        sources = (self._source(each, instruction) for each in instruction.operands[1:])
-        return any(
-            isinstance(each, Instruction) and _leaves_rounding_open(each.opcode, "mul", "div")
-            for each in sources
-        )
-
     def may_be_cancelled(self, instruction: Instruction) -> bool:
         """Whether it takes the reciprocal of a reciprocal, so that ptxas leaves out both."""
         if not _takes_a_bare_reciprocal(instruction.opcode, "rcp", "div"):
@@ -132,10 +121,3 @@ class Setters:
 def _takes_a_bare_reciprocal(opcode: str, *names: str) -> bool:
     name, *modifiers = opcode.split(".")
     return name in names and set(modifiers) == _BARE_RECIPROCAL
-
-
-@lru_cache(maxsize=4096)
-def _leaves_rounding_open(opcode: str, *names: str) -> bool:
-    name, *modifiers = opcode.split(".")
-    is_float = not FLOAT_TYPES.isdisjoint(modifiers)
-    return name in names and is_float and not any(mode in modifiers for mode in ROUNDING_MODES)

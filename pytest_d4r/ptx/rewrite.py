@@ -36,8 +36,11 @@ class Editor:
 
     def replace(self, instruction: Instruction, statements: Sequence[str]) -> None:
         """The statements get a scope of their own, so they can declare registers."""
+        self.overwrite(instruction, f"{{ {' '.join(statements)} }}")
+
+    def overwrite(self, instruction: Instruction, text: str) -> None:
         newlines = "\n" * self.parsed.text.count("\n", instruction.start, instruction.end)
-        self.splice(instruction.start, instruction.end, f"{{ {' '.join(statements)} }}{newlines}")
+        self.splice(instruction.start, instruction.end, text + newlines)
 
     def declare(self, text: str) -> None:
         self.insert(self.parsed.header_end, f" {text}")

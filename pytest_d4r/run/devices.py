@@ -112,13 +112,12 @@ def _open_cuda(choice: DeviceChoice, switches: Switches, options: Options) -> Si
 
 
 def _open_cpu(
-    choice: DeviceChoice, switches: Switches, options: Options, *, nearest: bool = False
+    choice: DeviceChoice, switches: Switches, options: Options, *, variant: str = ""
 ) -> Side:
     from pytest_d4r.devices.cpu.device import CpuDevice
 
-    backend = CpuDevice(nearest=nearest)
+    backend = CpuDevice(nearest=variant == "nearest", unfused=variant == "unfused")
     timeout = options.timeout or _CPU_SECONDS
-    variant = "nearest" if nearest else ""
     return Side(backend, choice, "as named", switches, timeout, variant=variant)
 
 
@@ -173,5 +172,6 @@ KINDS = {
     "zluda": DeviceKind(_open_zluda, takes_switches=True),
     "cuda": DeviceKind(_open_cuda),
     "cpu": DeviceKind(_open_cpu),
-    "cpu:nearest": DeviceKind(partial(_open_cpu, nearest=True)),
+    "cpu:unfused": DeviceKind(partial(_open_cpu, variant="unfused")),
+    "cpu:nearest": DeviceKind(partial(_open_cpu, variant="nearest")),
 }

@@ -63,7 +63,9 @@ class Options:
     frame: str = _local("text", "", "N[-M]", "the Nth launch of each kernel, from 1")
     shard: str = _local("text", "", "I/N", "run the Ith of N shares of the launches")
 
-    device: str = _local("text", "auto", "DEVICE", "auto, cpu[:nearest], cuda[:N] or zluda[:N]")
+    device: str = _local(
+        "text", "auto", "DEVICE", "auto, cpu[:unfused|:nearest], cuda[:N] or zluda[:N]"
+    )
     zluda: str = _local("place", "", "PATH_OR_NAME", "ZLUDA's folder or library, or an install")
     install: str = _local(
         "place", "", "SOURCE", "install this ZLUDA archive or URL if it is missing"

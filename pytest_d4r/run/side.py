@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 ModuleFor = Callable[[DeviceInfo], Module]
 ANY_DEVICE = DeviceInfo("cpu", "any")
-_NAME = re.compile(r"(auto|cpu:nearest|cpu)|(cuda|zluda)(?::([0-9]{1,3}))?")
+_NAME = re.compile(r"(auto|cpu:nearest|cpu:unfused|cpu)|(cuda|zluda)(?::([0-9]{1,3}))?")
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,8 @@ class DeviceChoice:
         match = _NAME.fullmatch(name)
         if not match:
             raise UsageError(
-                f"unknown device {name!r}. Use auto, cpu, cpu:nearest, cuda[:N] or zluda[:N]."
+                f"unknown device {name!r}. "
+                "Use auto, cpu, cpu:unfused, cpu:nearest, cuda[:N] or zluda[:N]."
             )
         ordinal = None if match[3] is None else int(match[3])
         return cls(match[1] or match[2], ordinal, build)

@@ -62,7 +62,8 @@ def test_only_a_nearest_device_gives_the_nearest_value(statement):
 
 
 def test_the_two_devices_tell_themselves_apart():
-    assert CpuDevice().info.driver == "Hopper approximations"
+    assert CpuDevice().info.driver == "Hopper approximations and fusions"
+    assert CpuDevice(unfused=True).info.driver == "Hopper approximations"
     assert CpuDevice(nearest=True).info.driver == ""
 
 
@@ -88,21 +89,6 @@ def test_a_capture_that_the_first_release_recorded_on_the_cpu_replays_with_its_v
     run_pytest(f"--d4r-capture={SINE}", "--d4r-device=cpu").expect(
         0, "1 identical", "replayed as on cpu:nearest"
     )
-
-
-@pytest.mark.parametrize(
-    ("body", "recorded_on", "is_noted"),
-    [
-        ("mul.f32 r3, r0, r0; sub.f32 r4, r0, r3;", "cuda", True),
-        ("div.full.f32 r3, r0, r0; mov.b32 r5, r3; add.f32 r4, r5, r0;", "cuda", True),
-        ("mul.f32 r3, r0, r0; sub.f32 r4, r0, r3;", "cpu", False),
-        ("mul.rn.f32 r3, r0, r0; sub.f32 r4, r0, r3;", "cuda", False),
-        ("mul.f32 r3, r0, r0; sub.rn.f32 r4, r0, r3;", "cuda", False),
-    ],
-)
-def test_a_pair_that_the_gpu_may_have_fused_is_a_note(body, recorded_on, is_noted):
-    launch = replace(launch_of(body, bytes(4)), provenance=(("device", recorded_on),))
-    assert any("may have fused" in note for note in CpuDevice().run(launch).notes) == is_noted
 
 
 # On "cuda", a pair is noted if the machine code of ptxas 12.9 and 13.5 has no reciprocal left.

@@ -239,7 +239,7 @@ _program = program_cache()
 
 def run_share(jobs: Mailbox, ticket: Ticket, batches: range) -> Share:
     job: Job = jobs.get(ticket, private=True)
-    program = _program(job.launch.module, job.launch.kernel, nearest=job.nearest)
+    program = _program(job.launch.module, job.launch.kernel, job.variant)
     return Grid(program, job).run_as_share(batches)
 
 

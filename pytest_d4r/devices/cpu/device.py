@@ -10,27 +10,27 @@ from typing import NamedTuple
 
 from pytest_d4r.devices.cpu.cores import Cores, own_cores
 from pytest_d4r.devices.cpu.grid import BATCH_LANES, Accesses, Grid, Job, Tick, batches_of
-from pytest_d4r.devices.cpu.program import Program, program_cache
+from pytest_d4r.devices.cpu.program import Program, Variant, program_cache
 from pytest_d4r.devices.cpu.scheduler import StackFull
 from pytest_d4r.devices.protocol import DeviceInfo, LoadedModule, parameter_layout
 from pytest_d4r.errors import DeviceError, RaceError
 from pytest_d4r.model import Launch, Module, Outputs, needs
-from pytest_d4r.model.launch import recording_device
+from pytest_d4r.model.launch import CPU_DRIVERS, recording_device
 from pytest_d4r.ptx.variables import unset_variable_notes
 from pytest_d4r.support import progress
 from pytest_d4r.support.text import counted
 
-# The device's `driver`. What was recorded on the CPU without it has the nearest values.
-HOPPER_BITS = "Hopper approximations"
 _MOST_THREADS = 1024
 _DEEPEST_BLOCK = 64
 _LARGEST_GRID = (2**31 - 1, 65_535, 65_535)
 _MOST_SHARED_BYTES = 227 << 10  # Hopper's, which no other GPU exceeds
 _PROGRESS_SECONDS = 5
-_FUSION_NOTE = (
-    "the kernel adds to a product and does not say how to round. The GPU may have fused the two, "
-    "and the cpu device does not, so the last bits can differ"
-)
+# A recording's outputs are replayed with the choices of the device that made them.
+_VARIANT_FOR = {
+    "cpu:nearest": Variant.NEAREST,
+    "cpu:unfused": Variant.UNFUSED,
+    "zluda": Variant.UNFUSED,
+}
 _CANCELLING_NOTE = (
     "the kernel takes the approximate reciprocal of an approximate reciprocal. The GPU may have "
     "cancelled the two, and the cpu device does not, so the result can differ"
@@ -51,19 +51,22 @@ class Races(NamedTuple):
 
 
 class CpuDevice:
-    """With `nearest`, an approximate instruction gives the nearest value, and not Hopper's.
+    """It fuses as ptxas does, unless it is `unfused` or `nearest`.
+
+    With `nearest`, an approximate instruction gives the nearest value, and not Hopper's.
 
     With `races`, a launch whose result is not defined raises a `RaceError`. That check takes one
     core. Otherwise a long launch takes `cores`, by default all that are free.
     """
 
-    info = DeviceInfo("cpu", "the CPU device", driver=HOPPER_BITS)
-
-    def __init__(self, *, nearest: bool = False, races: bool = False, cores: int = 0) -> None:
+    def __init__(
+        self, *, nearest: bool = False, unfused: bool = False, races: bool = False, cores: int = 0
+    ) -> None:
         self._races = races
-        self._nearest = nearest
+        self._variant = Variant.UNFUSED if unfused else Variant.HOPPER
         if nearest:
-            self.info = replace(self.info, driver="")
+            self._variant = Variant.NEAREST
+        self.info = DeviceInfo("cpu", "the CPU device", driver=CPU_DRIVERS[self._variant.value])
         self.cores = Cores(cores or own_cores())
         self.thread_instructions = 0  # of the last launch
         self._program = program_cache()
@@ -71,7 +74,7 @@ class CpuDevice:
     def load(self, module: Module, kernel: str) -> LoadedModule:
         require_ieee_mode()
         started = time.perf_counter()
-        self._program(module, kernel, nearest=self._nearest, races=self._races)
+        self._program(module, kernel, self._variant, races=self._races)
         return LoadedModule(module, time.perf_counter() - started)
 
     def run(
@@ -112,22 +115,26 @@ class CpuDevice:
         return grid.accesses(outputs)
 
     def _job(self, launch: Launch, surface_fill: int, undefined_fill: int | None) -> Job:
-        nearest = self._nearest or recording_device(launch.provenance) == "cpu:nearest"
-        return Job(launch, surface_fill, nearest, BATCH_LANES, undefined_fill)
+        variant = self._variant
+        recorded = _VARIANT_FOR.get(recording_device(launch.provenance))
+        if recorded and variant is not Variant.NEAREST:
+            variant = recorded
+        return Job(launch, surface_fill, variant, BATCH_LANES, undefined_fill)
 
     def _run(
         self, job: Job, timeout: float, *, races: bool, prepare: Callable[[Grid], None] | None
     ) -> tuple[Grid, Outputs]:
         require_ieee_mode()
         launch = job.launch
-        program = self._program(launch.module, launch.kernel, nearest=job.nearest, races=races)
+        program = self._program(launch.module, launch.kernel, job.variant, races=races)
         _check(launch)
         _check_limits(launch, program)
         unset = unset_variable_notes(launch.module, launch.kernel, launch.variables)
         notes = list(unset)
-        if program.approximates and job.nearest and not self._nearest:
-            notes.append("replayed as on cpu:nearest, whose values the recording holds")
-        notes += _notes_on_ptxas(launch, program)
+        if job.variant is not self._variant and self._variant_matters(job, program):
+            notes.append(f"replayed as on {job.variant.value}, whose values the recording holds")
+        if program.may_be_cancelled and recording_device(launch.provenance) == "cuda":
+            notes.append(_CANCELLING_NOTE)
         started = time.perf_counter()
         watch = _Watch(launch, started=started, timeout=timeout)
         try:
@@ -139,6 +146,11 @@ class CpuDevice:
         outputs = grid.outputs()
         seconds = time.perf_counter() - started
         return grid, replace(outputs, kernel_seconds=seconds, notes=(*notes, *outputs.notes))
+
+    def _variant_matters(self, job: Job, program: Program) -> bool:
+        if job.variant is Variant.NEAREST and program.approximates:
+            return True
+        return self._variant is Variant.HOPPER and program.has_fusions_left
 
     def _finished_grid(
         self, program: Program, job: Job, tick: Tick, prepare: Callable[[Grid], None] | None
@@ -158,17 +170,6 @@ class CpuDevice:
     def close(self) -> None:
         self._program.cache_clear()
         self.cores.close()
-
-
-def _notes_on_ptxas(launch: Launch, program: Program) -> list[str]:
-    """What it may have made of the kernel, for the GPU that recorded the launch."""
-    notes = []
-    if recording_device(launch.provenance) == "cuda":
-        if program.may_be_fused:
-            notes.append(_FUSION_NOTE)
-        if program.may_be_cancelled:
-            notes.append(_CANCELLING_NOTE)
-    return notes
 
 
 def _check(launch: Launch) -> None:

@@ -14,7 +14,7 @@ from pytest_d4r.devices.cpu.footprint import ByteMasks, Changes, Footprint
 from pytest_d4r.devices.cpu.lanes import WARP, Race
 from pytest_d4r.devices.cpu.mailbox import PrivateBlob
 from pytest_d4r.devices.cpu.memory import Memory, shared_size
-from pytest_d4r.devices.cpu.program import Program
+from pytest_d4r.devices.cpu.program import Program, Variant
 from pytest_d4r.devices.cpu.races.check import RaceCheck
 from pytest_d4r.devices.cpu.runtime import Runtime
 from pytest_d4r.devices.cpu.scheduler import Scheduler, error_of
@@ -35,7 +35,7 @@ class Job(NamedTuple):
 
     launch: Launch
     surface_fill: int
-    nearest: bool
+    variant: Variant
     batch_lanes: int
     undefined_fill: int | None = None
 

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from enum import Enum
 from functools import _lru_cache_wrapper, cached_property, lru_cache, partial
 
 import numpy as np
@@ -31,12 +32,21 @@ from pytest_d4r.devices.cpu.rules import Accuracy, Opcode, Rule, RuleKind, Unsup
 from pytest_d4r.devices.cpu.undefined import MarkingBinder, is_shuffle
 from pytest_d4r.errors import DeviceError, InputError
 from pytest_d4r.model import Module
+from pytest_d4r.ptx.fusion import fused, ptxas_fusions
 from pytest_d4r.ptx.parser import ParsedModule, parse
 from pytest_d4r.ptx.ptxas import Setters, spelled_out
 from pytest_d4r.ptx.syntax import Function, Instruction, Name, Operand, Vector, align_up
 from pytest_d4r.support.text import counted
 
 _MANY_OBJECTS = 100_000
+
+
+class Variant(Enum):
+    """What the device does where the ISA leaves it a choice. The value is its name as a device."""
+
+    HOPPER = "cpu"  # as ptxas and Hopper
+    UNFUSED = "cpu:unfused"  # Hopper's approximations, and no fusions
+    NEAREST = "cpu:nearest"  # the nearest values, and no fusions
 
 
 class Program:
@@ -49,8 +59,7 @@ class Program:
         self.nearest = nearest
         self.races = races  # whether it is for the race check
         self.approximates = False
-        self.may_be_fused = False  # by ptxas, somewhere
-        self.may_be_cancelled = False  # two reciprocals, likewise
+        self.may_be_cancelled = False  # whether ptxas may cancel two reciprocals
         self.entry = parsed.entry(kernel)
         self.layout = Layout(parsed, self.entry)
         self.routines: dict[Function, Routine] = {}
@@ -71,6 +80,11 @@ class Program:
                 for each in wanted
                 if each not in self.routines and each.body_span and not each.is_entry
             ]
+
+    @cached_property
+    def has_fusions_left(self) -> bool:
+        """Whether ptxas would fuse anything that this program does not."""
+        return bool(ptxas_fusions(self.parsed, self.entry.name))
 
     @cached_property
     def has_independent_blocks(self) -> bool:
@@ -100,15 +114,18 @@ def _no_garbage_collection() -> Iterator[None]:
             gc.enable()
 
 
-def _prepare(module: Module, kernel: str, *, nearest: bool, races: bool = False) -> Program:
+def _prepare(module: Module, kernel: str, variant: Variant, *, races: bool = False) -> Program:
     try:
-        return Program(parse(module), kernel, nearest=nearest, races=races)
+        parsed = parse(module)
+        if variant is Variant.HOPPER and (fusions := ptxas_fusions(parsed, kernel)):
+            parsed = ParsedModule(fused(parsed, kernel, fusions), parsed.origin)
+        return Program(parsed, kernel, nearest=variant is Variant.NEAREST, races=races)
     except InputError as error:
         raise DeviceError(str(error)) from None
 
 
 def program_cache() -> "_lru_cache_wrapper[Program]":
-    """Gives the program for a module, a kernel, `nearest` and `races`."""
+    """Gives the program for a module, a kernel, a variant and `races`."""
     return lru_cache(maxsize=16)(_prepare)
 
 
@@ -267,8 +284,6 @@ class _RoutineBuilder:
         rule, kinds = rule_for(opcode, shapes, accuracy)
         if any(shapes):  # the rule has taken these selectors, and the binder refuses any other
             operands = tuple(map(_without_selector, operands, shapes))
-        if name in ("add", "sub") and not self._program.may_be_fused:
-            self._program.may_be_fused = self._setters.may_be_fused(instruction)
         if name in ("rcp", "div") and not self._program.may_be_cancelled:
             self._program.may_be_cancelled = self._setters.may_be_cancelled(instruction)
         if name in stack.DECODERS and not self._has_stack:

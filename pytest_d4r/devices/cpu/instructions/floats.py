@@ -1,4 +1,4 @@
-"""Floating-point arithmetic that IEEE 754 fixes. A product and a sum are never fused."""
+"""Floating-point arithmetic that IEEE 754 fixes. Fusions come spelled out, as `fma`."""
 
 from functools import reduce
 from typing import NamedTuple

@@ -1,0 +1,225 @@
+"""A function's basic blocks, as a compiler sees them after its first passes.
+
+Code that nothing reaches is gone, and so is an instruction whose results nothing needs. A block
+that only one jump leads to has been joined to the block of that jump. The blocks come in reverse
+postorder, so a register that is set once is set before its uses, but for those around a loop.
+"""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import pairwise
+from typing import NamedTuple, Protocol
+
+from pytest_d4r.ptx.syntax import (
+    Body,
+    Function,
+    Instruction,
+    Name,
+    Operand,
+    Scope,
+    Variable,
+    family,
+    flatten,
+    split_operands,
+)
+
+Register = tuple[Variable, str]  # its declaration, which a whole range shares, and its name
+
+_LEAVING = ("bra", "brx", "ret", "exit", "trap")
+# Those that have a result, and do more than give it.
+_WITH_EFFECTS = {"atom", "call", "mbarrier", "alloca", "bar", "barrier", "shfl", "vote", "match"}
+_WITH_EFFECTS |= {"redux", "mma", "wmma", "ldmatrix", "movmatrix", "suld"}
+_KEPT_MODIFIERS = {"cc", "volatile", "acquire", "relaxed", "mmio"}
+
+
+class Statement(NamedTuple):
+    instruction: Instruction
+    writes: list[Register]
+    reads: list[Register]
+    target: Register | None  # its first operand, if that is one whole register that it sets
+    sources: list[Register | None]  # likewise, each later operand
+    has_effects: bool  # other than on registers
+    replaces: bool  # whether the registers that it writes lose all of their old values
+
+
+@dataclass(eq=False)
+class BasicBlock:
+    statements: list[Statement]
+    successors: list["BasicBlock"] = field(default_factory=list)
+    is_closed: bool = False  # whether it ends there even if one block alone follows
+    live_out: set[Register] = field(default_factory=set)
+    # Those that it sets, and that other blocks may find with another value.
+    merged: set[Register] = field(default_factory=set)
+
+
+class EndsABlock(Protocol):
+    def __call__(self, instruction: Instruction, *, has_effects: bool) -> bool: ...
+
+
+def basic_blocks(function: Function, body: Body, ends_a_block: EndsABlock) -> list[BasicBlock]:
+    """`ends_a_block` tells the other instructions that the compiler treats as branches."""
+    registers = _Registers()
+    statements = list(map(registers.statement, body.instructions))
+    blocks = _joined(_in_reverse_postorder(_graph(statements, body, ends_a_block)))
+    _drop_dead_code(blocks, {(each, each.name) for each in function.results})
+    _find_merged(blocks, {(each, each.name) for each in function.parameters})
+    return blocks
+
+
+class _Registers:
+    def __init__(self) -> None:
+        self._known: dict[tuple[Scope, str], Register | None] = {}
+
+    def _find(self, scope: Scope, operand: Operand) -> Register | None:
+        if not isinstance(operand, Name):
+            return None
+        if (key := (scope, operand.text)) not in self._known:
+            name = operand.text.partition(".")[0]
+            variable = scope.find(name)
+            self._known[key] = (variable, name) if variable and variable.space == "reg" else None
+        return self._known[key]
+
+    def _whole(self, scope: Scope, operand: Operand) -> Register | None:
+        is_plain = isinstance(operand, Name) and operand.is_bare and "." not in operand.text
+        register = self._find(scope, operand) if is_plain else None
+        return register if register and register[0].vector == 1 else None
+
+    def statement(self, instruction: Instruction) -> Statement:
+        scope = instruction.scope
+        operands = instruction.operands
+        written, read = split_operands(instruction)
+        if (
+            family(instruction) == "call"
+            and len(operands) > 1
+            and not isinstance(operands[0], Name)
+        ):
+            written = flatten(operands[0])
+            read = read[len(written) :]
+        if instruction.guard:
+            read.append(instruction.guard)
+        writes = [found for each in written if (found := self._find(scope, each))]
+        is_partial = any(isinstance(each, Name) and "." in each.text for each in written)
+        return Statement(
+            instruction,
+            writes=writes,
+            reads=[found for each in read if (found := self._find(scope, each))],
+            target=self._whole(scope, operands[0]) if writes else None,
+            sources=[self._whole(scope, each) for each in operands[1:]],
+            has_effects=not writes or _has_effects(instruction.opcode),
+            replaces=not (instruction.guard or is_partial),
+        )
+
+
+@lru_cache(maxsize=4096)
+def _has_effects(opcode: str) -> bool:
+    name, *modifiers = opcode.split(".")
+    return name in _WITH_EFFECTS or not _KEPT_MODIFIERS.isdisjoint(modifiers)
+
+
+def _targets(instruction: Instruction) -> list[int]:
+    if family(instruction) not in ("bra", "brx") or not instruction.operands:
+        return []
+    label = instruction.operands[-1]
+    if not isinstance(label, Name):
+        return []
+    labels = instruction.scope.find_label_list(label.text) or (label.text,)
+    return [index for each in labels if (index := instruction.scope.find_label(each)) is not None]
+
+
+def _graph(statements: list[Statement], body: Body, ends_a_block: EndsABlock) -> BasicBlock:
+    """Returns the entry."""
+    closing = {
+        index + 1
+        for index, each in enumerate(statements)
+        if ends_a_block(each.instruction, has_effects=each.has_effects)
+        and family(each.instruction) != "bra"
+    }
+    starts = {0, len(statements), *closing}
+    for index, each in enumerate(body.instructions):
+        if family(each) in _LEAVING:
+            starts.update((index + 1, *_targets(each)))
+    spans = list(pairwise(sorted(starts)))
+    blocks = {start: BasicBlock(statements[start:stop]) for start, stop in spans}
+    blocks[len(statements)] = BasicBlock([])
+    for start, stop in spans:
+        last = body.instructions[stop - 1]
+        falls_through = last.guard or family(last) not in _LEAVING
+        onward = dict.fromkeys([*_targets(last), *([stop] if falls_through else [])])
+        blocks[start].successors = [blocks[index] for index in onward]
+        blocks[start].is_closed = stop in closing
+    return BasicBlock([], successors=[blocks[0]])
+
+
+def _in_reverse_postorder(entry: BasicBlock) -> list[BasicBlock]:
+    """With a stack of our own: a long kernel would pass Python's limit on recursion."""
+    finished = []
+    seen = {entry}
+    path = [(entry, iter(entry.successors))]
+    while path:
+        successor = next(path[-1][1], None)
+        if successor is None:
+            finished.append(path.pop()[0])
+        elif successor not in seen:
+            seen.add(successor)
+            path.append((successor, iter(successor.successors)))
+    return finished[::-1]
+
+
+def _joined(blocks: list[BasicBlock]) -> list[BasicBlock]:
+    entries = Counter(successor for block in blocks for successor in block.successors)
+    absorbed = set()
+    for block in blocks:
+        while block not in absorbed and len(block.successors) == 1 and not block.is_closed:
+            (following,) = block.successors
+            if entries[following] != 1:
+                break
+            absorbed.add(following)
+            block.statements += following.statements
+            block.successors = following.successors
+            block.is_closed = following.is_closed
+    return [block for block in blocks if block not in absorbed]
+
+
+def _drop_dead_code(blocks: list[BasicBlock], results: set[Register]) -> None:
+    live_in: dict[BasicBlock, set[Register]] = {block: set() for block in blocks}
+    needed: dict[BasicBlock, list[Statement]] = {}
+    has_changed = True
+    while has_changed:
+        has_changed = False
+        for block in reversed(blocks):
+            live_out = results.union(*(live_in[each] for each in block.successors))
+            if block not in needed or live_out != block.live_out:
+                block.live_out = live_out
+                needed[block], live_in[block] = _live_part(block)
+                has_changed = True
+    for block in blocks:
+        block.statements = needed[block]
+
+
+def _live_part(block: BasicBlock) -> tuple[list[Statement], set[Register]]:
+    """Its statements that matter, and the registers that they need at its start."""
+    live = set(block.live_out)
+    needed = []
+    for statement in reversed(block.statements):
+        if statement.has_effects or not live.isdisjoint(statement.writes):
+            needed.append(statement)
+            if statement.replaces:
+                live.difference_update(statement.writes)
+            live.update(statement.reads)
+    return needed[::-1], live
+
+
+def _find_merged(blocks: list[BasicBlock], parameters: set[Register]) -> None:
+    """A register is merged if it is set twice, or read before it is set."""
+    seen = set(parameters)
+    merged: set[Register] = set()
+    for block in blocks:
+        for statement in block.statements:
+            seen.update(statement.reads)
+            merged.update(seen.intersection(statement.writes))
+            seen.update(statement.writes)
+    for block in blocks:
+        block.merged = merged.intersection(
+            each for some in block.statements for each in some.writes
+        )
