@@ -1,4 +1,4 @@
-"""Builds the optional C libraries, and copies the shipped captures into a wheel.
+"""Builds the optional C libraries, and copies the shipped captures and failures into a wheel.
 
 They are the hook that `d4r capture` preloads, and the CPU device's loops. All else is in
 pyproject.toml.
@@ -20,10 +20,13 @@ class BuildWithCaptures(build_py):
         super().run()
         if self.editable_mode:  # which finds them in the checkout
             return
+        shipped = Path(self.build_lib, "pytest_d4r", "shipped")
+        self.mkpath(str(shipped))
         for pack in Path("captures").glob("*/capture.d4rpack"):
-            folder = Path(self.build_lib, "pytest_d4r", "shipped", pack.parent.name)
+            folder = shipped / pack.parent.name
             self.mkpath(str(folder))
             self.copy_file(str(pack), str(folder))
+        self.copy_file("suites/upstream-zluda.toml", str(shipped))
 
 
 class BuildWithFixedNames(build_ext):

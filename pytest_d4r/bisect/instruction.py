@@ -254,6 +254,11 @@ def _replay_command(case: Case, bad: TracedSide, settings: Options) -> str:
 
 def _recipe_command(recipe: Path, bad: TracedSide, settings: Options) -> str:
     """Of the options, only those that say how to open the device apply to the recipe."""
-    opening = Options(rocm=settings.rocm, cache_dir=settings.cache_dir, wrap=settings.wrap)
+    opening = Options(
+        rocm=settings.rocm,
+        emulate=settings.emulate,
+        cache_dir=settings.cache_dir,
+        wrap=settings.wrap,
+    )
     words = [f"--d4r-recipe={recipe}", *bad.device.arguments(), *opening.arguments()]
     return command_line(["pytest", *words])

@@ -48,6 +48,9 @@ class TextureOptions(ToolOptions, Protocol):
     def rocm(self) -> Path | None: ...
 
     @property
+    def emulate(self) -> str: ...
+
+    @property
     def jobs(self) -> int: ...
 
 

@@ -97,7 +97,7 @@ def overview() -> str:
     return "\n".join([*lines, "`d4r COMMAND --help` has the options, and an example."])
 
 
-DEVICE = ("device", "zluda", "rocm", "switches", "timeout", "compile_timeout")
+DEVICE = ("device", "zluda", "rocm", "emulate", "switches", "timeout", "compile_timeout")
 SUPPLIES = ("modules", "ptx", "facts", "tex", "zero_stand_ins", "ignore", "pad")
 SELECTION = ("capture", "recipe", "suite", "kernel", "frame")
 BUILDS = ("compiler", "arch", "ptx_version", "cache_dir", "show_commands")

@@ -49,7 +49,8 @@ def examine(settings: Options) -> Iterator[Check]:
         settings, "cuda", if_missing="Install NVIDIA's driver, if there is such a GPU."
     )
     yield from _zluda_builds(settings)
-    yield _rocm(settings.rocm)
+    if not settings.emulate:
+        yield _rocm(settings.rocm)
     yield from map(_compiler, _COMPILERS)
     yield _llvm()
 
@@ -124,7 +125,7 @@ def _gpus(settings: Options, kind: str, zluda: str = "", if_missing: str = "") -
 
 def _description(device: Device) -> str:
     info = device.info
-    hip = info.hip and f"HIP at {info.hip}"
+    hip = info.hip and f"HIP: {info.hip}"
     return ", ".join(filter(None, (info.name, info.architecture, info.driver, hip)))
 
 
@@ -167,7 +168,10 @@ def _rocm(given: Path | None) -> Check:
     folder = discovery.rocm_libraries(given)
     if found := sorted(path.name for path in folder.glob("*amdhip64*")):
         return Check("ROCm", "ok", f"{listing(found)} in {folder}")
-    fix = "ZLUDA needs ROCm or the HIP SDK. Install it, or name it with --rocm."
+    fix = (
+        "ZLUDA needs ROCm or the HIP SDK. Install it, or name it with --rocm. With no AMD GPU, "
+        "use --emulate=gfx1100."
+    )
     return Check("ROCm", "missing", f"no amdhip64 library in {folder}", fix)
 
 
@@ -192,7 +196,7 @@ def _first_sentence(error: D4rError) -> str:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_settings(parser, "zluda", "rocm", "switches", "wrap", "cache_dir")
+    add_settings(parser, "zluda", "rocm", "emulate", "switches", "wrap", "cache_dir")
     add_json_flag(parser)
 
 

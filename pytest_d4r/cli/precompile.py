@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "binary", type=path, help="a DLL, a shared object, a fatbin, PTX, or a folder of them"
     )
-    add_settings(parser, "device", "zluda", "rocm", "switches", "wrap")
+    add_settings(parser, "device", "zluda", "rocm", "emulate", "switches", "wrap")
     add_settings(parser, "cache_home", "cache_dir", "jobs", "compile_timeout")
     add_json_flag(parser)
 
@@ -74,6 +74,7 @@ def _options(settings: Options) -> PrecompileOptions:
         cache_home=settings.cache_home,
         cache_dir=settings.cache_dir,
         rocm=settings.rocm,
+        emulate=settings.emulate,
         jobs=settings.jobs,
         compile_timeout=settings.compile_timeout,
         wrapper=settings.wrap,

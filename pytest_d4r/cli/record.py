@@ -57,7 +57,11 @@ def run(parsed: argparse.Namespace) -> int:
     with Run(settings) as opened:
         device = opened.candidate()
         print(*device.describe(), sep="\n")
-        if parsed.replace and settings.device == "auto" and not settings.zluda:
+        if (
+            parsed.replace
+            and settings.device == "auto"
+            and not (settings.zluda or settings.emulate)
+        ):
             _refuse_another_kind(parsed.outdir, device.info.kind)
         provenance = provenance_of(device)
         if found:

@@ -90,7 +90,9 @@ class Controller:
     def _lets_workers_start_first(self) -> bool:
         """With `auto`, one choice must be made here for all of them."""
         options = self._host.options
-        is_named = options.device != "auto" or bool(options.zluda or options.compile_only)
+        is_named = options.device != "auto" or bool(
+            options.zluda or options.emulate or options.compile_only
+        )
         is_ready = not (options.install or options.texture)
         return is_named and is_ready and bool(self._host.worker_specs)
 

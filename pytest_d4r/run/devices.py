@@ -7,6 +7,7 @@ from functools import partial
 
 from pytest_d4r.devices.driver.api import LibraryMissing
 from pytest_d4r.devices.driver.device import DriverDevice, DriverSetup
+from pytest_d4r.devices.emulator.hip.environment import runnable_gpu
 from pytest_d4r.errors import DeviceError, InputError, UsageError
 from pytest_d4r.run.options import OPTIONS, Options
 from pytest_d4r.run.side import CompilerSide, DeviceChoice, Side
@@ -18,6 +19,14 @@ from pytest_d4r.zluda.switches import NATIVE_DIR, PREFIX, Switches
 _NVIDIA_LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 _GPU_SECONDS = 60
 _CPU_SECONDS = 600
+_NEEDS_ROCM = (
+    "If a library is not found, it may be one that ZLUDA needs: name ROCm's folder with "
+    "--d4r-rocm, or run `d4r doctor`. With no AMD GPU, add --d4r-emulate=gfx1100."
+)
+_NEEDS_COMGR = (
+    "The emulated GPU stands in for ROCm's libraries but libamd_comgr, which older builds compile "
+    "with. If that is not found, set ROCM_PATH."
+)
 
 
 @dataclass(frozen=True)
@@ -51,7 +60,7 @@ def takes_switches(choice: DeviceChoice) -> bool:
 
 
 def _open_best(choice: DeviceChoice, switches: Switches, options: Options) -> Side:
-    if discovery.find(choice.build):
+    if options.emulate or discovery.find(choice.build):
         return open_device(replace(choice, kind="zluda"), switches, options)
     try:
         device = open_device(replace(choice, kind="cuda"), switches, options)
@@ -80,20 +89,25 @@ def _driver(setup: DriverSetup, choice: DeviceChoice, options: Options) -> Drive
 
 
 def _open_zluda(choice: DeviceChoice, switches: Switches, options: Options) -> Side:
+    if options.emulate:
+        runnable_gpu(options.emulate, options.flag("emulate"))
     zluda, reason = discovery.require(choice.build)
     if choice.build:
         reason = f"named by {choice.build_option}"
     try:
         cache_home = zluda.cache_home(switches, options.cache_dir)
-        driver = _driver(zluda.driver_setup(switches, options.rocm, cache_home), choice, options)
+        setup = zluda.driver_setup(switches, options.rocm, cache_home, options.emulate)
+        driver = _driver(setup, choice, options)
     except (DeviceError, InputError) as error:
+        advice = _NEEDS_COMGR if options.emulate else _NEEDS_ROCM
         raise UsageError(
-            f"ZLUDA at {zluda.library} ({reason}) cannot open: {error}\n"
-            "If a library is not found, it may be one that ZLUDA needs: name ROCm's folder with "
-            "--d4r-rocm, or run `d4r doctor`."
+            f"ZLUDA at {zluda.library} ({reason}) cannot open: {error}\n{advice}"
         ) from None
-    timeout = options.timeout or _GPU_SECONDS
-    return Side(driver, choice, reason, switches, timeout, driver=driver, zluda=zluda)
+    timeout = options.timeout or (_CPU_SECONDS if setup.is_emulated else _GPU_SECONDS)
+    variant = "emulated" if setup.is_emulated else ""
+    return Side(
+        driver, choice, reason, switches, timeout, driver=driver, zluda=zluda, variant=variant
+    )
 
 
 def _open_cuda(choice: DeviceChoice, switches: Switches, options: Options) -> Side:
@@ -152,7 +166,7 @@ def refuse_idle_options(options: Options, sides: Sequence[Side], *, needs_build:
         if "--d4r-zluda" not in builds:
             idle += ["zluda", "install"]
         if not builds:
-            idle += ["rocm", "cache_home"]
+            idle += ["rocm", "cache_home", "emulate"]
     if not any(side.driver for side in sides):
         idle.append("wrap")
     idle = list(filter(options.is_set, idle))

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from pytest_d4r.errors import UsageError
 from pytest_d4r.judge.rules import Bless, Rules
+from pytest_d4r.support.suites import UPSTREAM, is_installed, suite_path, upstream_failures
 
 
 class Option(NamedTuple):
@@ -71,6 +72,7 @@ class Options:
         "place", "", "SOURCE", "install this ZLUDA archive or URL if it is missing"
     )
     rocm: Path | None = _option("path", None, "DIR", "ROCm's or the HIP SDK's libraries")
+    emulate: str = _option("text", "", "GFX", "run ZLUDA on an emulated gfx1100 or gfx1201")
     switches: tuple[str, ...] = _local("text", (), "SET", "K=V,K=V or a named set; repeats")
     cache_home: Path | None = _option(
         "path", None, "DIR", "a ZLUDA cache to fill, and to reuse this build's rows from"
@@ -80,7 +82,7 @@ class Options:
     )
     wrap: str = _option("text", "", "COMMAND", "start the driver worker under this program")
     jobs: int = _local("int", 0, "N", "parallel compiles (default: every core)")
-    timeout: float = _option("float", 0, "SECONDS", "limit for a launch (default: 60, cpu 600)")
+    timeout: float = _option("float", 0, "SECONDS", "limit for a launch (60; cpu or emulated 600)")
     compile_timeout: float = _option("float", 900, "SECONDS", "limit for compiling one module")
 
     modules: tuple[Path, ...] = _option("path", (), "PATH", "folders or files to find modules in")
@@ -126,7 +128,9 @@ class Options:
     repeat: int = _option("int", 1, "N", "replay N times in fresh workers, to find flaky launches")
     time: int = _option("int", 0, "N", "run each kernel N times, and show its least and median")
     races: bool = _option("flag", False, "", "fail a launch that has a race, found on the CPU")
-    known_failures: Path | None = _option("path", None, "FILE", "failures to report as xfail")
+    known_failures: Path | None = _option(
+        "path", None, "FILE", "failures to report as xfail; upstream-zluda ships"
+    )
     json: Path | None = _local("path", None, "FILE", "write the results as JSON")
     markdown: Path | None = _local("path", None, "FILE", "write a summary as Markdown")
     html: Path | None = _local("path", None, "FILE", "write a report with pictures")
@@ -142,8 +146,6 @@ class Options:
             else:
                 typed[name] = _typed(option, value)
         if suites := typed.get("suite"):
-            from pytest_d4r.support.suites import suite_path
-
             typed["capture"] = (*typed.get("capture", ()), *map(suite_path, suites))
         return cls(root, **typed)
 
@@ -218,7 +220,7 @@ class _Conflict(NamedTuple):
 
 _ONLY_FOR_A_REPLAY = (
     *("rocm", "cache_home", "jobs", "timeout", "tex", "zero_stand_ins", "pad", "ignore"),
-    *("work", "snapshots", "strict", "repeat", "races", "time"),
+    *("work", "snapshots", "strict", "repeat", "races", "time", "emulate"),
 )
 _CONFLICTS = (
     _Conflict(("repeat",), lambda o: not o.repeat, "takes 1 or more"),
@@ -250,6 +252,17 @@ _CONFLICTS = (
         "needs a run of every launch: drop the options that select",
     ),
     _Conflict(("native",), lambda o: o.texture, "and {texture} both name objects. Give one."),
+    _Conflict(("rocm",), lambda o: o.emulate, "has no effect with {emulate}", if_typed=True),
+    _Conflict(
+        ("time", "max_slowdown"),
+        lambda o: o.emulate,
+        "would time the emulator of {emulate}, which says nothing about a GPU",
+    ),
+    _Conflict(
+        ("prune",),
+        lambda o: o.known_failures and is_installed(o.known_failures),
+        "would change the list that {known_failures} names, which is part of pytest-d4r",
+    ),
     _Conflict(
         ("compile_only",),
         lambda o: o.bless is not Bless.NEVER,
@@ -299,6 +312,8 @@ def anchor(option: Option, value: Any, base: Path) -> Any:
         raise UsageError(f"--d4r-{option.dashed} needs a path. Is a shell variable unset?")
     if option.name in _NEVER_EMPTY and not value:
         raise UsageError(f"--d4r-{option.dashed} needs a value. Is a shell variable unset?")
+    if option.name == "known_failures" and value == UPSTREAM and not (base / value).is_file():
+        return str(upstream_failures())
     if option.kind == "path":
         return str(user_path(value, base))
     if option.kind == "place" and value.partition(":")[0] not in _NEVER_PATHS:
@@ -312,7 +327,7 @@ def anchor(option: Option, value: Any, base: Path) -> Any:
 
 
 # Left empty, each of these would quietly test something else.
-_NEVER_EMPTY = ("zluda", "against", "install", "wrap", "compile_only")
+_NEVER_EMPTY = ("zluda", "against", "install", "wrap", "compile_only", "emulate")
 _NEVER_PATHS = ("cpu", "cuda", "nvcc", "nvrtc", "http", "https")
 _NUMBER_LIMIT = 2**40
 

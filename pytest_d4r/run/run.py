@@ -392,6 +392,7 @@ class Run:
             cache_home=options.cache_home if is_candidate else None,
             cache_dir=options.cache_dir,
             rocm=options.rocm,
+            emulate=options.emulate,
             jobs=options.jobs,
             compile_timeout=options.compile_timeout,
             wrapper=options.wrap,

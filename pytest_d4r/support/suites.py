@@ -1,12 +1,22 @@
-"""The captures that ship with pytest-d4r."""
+"""The captures that ship with pytest-d4r, and the list of those that upstream ZLUDA fails."""
 
 from pathlib import Path
 
 from pytest_d4r.errors import UsageError
 
+UPSTREAM = "upstream-zluda"
 _PACKAGE = Path(__file__).parents[1]
 # A wheel has a copy of the checkout's `captures/`.
 _PLACES = (_PACKAGE / "shipped", _PACKAGE.parent / "captures")
+
+
+def upstream_failures() -> Path:
+    installed = _PLACES[0] / f"{UPSTREAM}.toml"
+    return installed if installed.is_file() else _PACKAGE.parent / "suites" / installed.name
+
+
+def is_installed(path: Path) -> bool:
+    return path.is_relative_to(_PLACES[0])
 
 
 def shipped_suites() -> dict[str, Path]:

@@ -197,8 +197,7 @@ class Zluda:
 
         `emulate` names a GPU to emulate in place of the machine's own.
         """
-        if rocm and emulate:
-            raise UsageError("--d4r-emulate brings its own HIP, so leave out --d4r-rocm")
+        rocm = None if emulate else rocm
         if rocm and not rocm.is_dir():
             raise UsageError(f"--d4r-rocm: {rocm} is not a folder")
         libraries = rocm_libraries(rocm).absolute()

@@ -18,6 +18,7 @@ from pathlib import Path
 import psutil
 
 from pytest_d4r.devices.driver.device import DriverDevice, DriverSetup, DroppedKernels
+from pytest_d4r.devices.emulator.hip.environment import require_whole_key
 from pytest_d4r.errors import DeviceError, InputError, UsageError
 from pytest_d4r.model import Module
 from pytest_d4r.ptx.parser import entry_names
@@ -179,6 +180,7 @@ class PrecompileOptions:
     cache_home: Path | None = None  # a cache that the user named
     cache_dir: Path | None = None  # where our private ones are
     rocm: Path | None = None
+    emulate: str = ""
     jobs: int = 0  # 0 for every core
     compile_timeout: float = 0
     wrapper: str = ""
@@ -212,6 +214,8 @@ def precompile(
     `for_replay` fills the private cache, which replays read, as well as a named one. It does not
     load a module again that has loaded whole on this GPU before.
     """
+    if options.emulate and (options.cache_home or not for_replay):
+        require_whole_key(options.emulate)
     return _Precompile(zluda, switches, options, for_replay=for_replay).run(_distinct(modules))
 
 
@@ -274,7 +278,7 @@ class _Precompile:
     def _receipt(self, builds: Builds) -> str:
         """Stands for a whole load of these builds. d4r's own key holds the library's time."""
         library = Watched.of(self._zluda.library)
-        gpu = f"{self._options.ordinal} {self._options.gpu}"
+        gpu = f"{self._options.ordinal} {self._options.gpu}{self._options.emulate}"
         return digest(gpu, str(library.state), *(module.digest for module in builds))
 
     def _known(self, wanted: list[Builds]) -> dict[Builds, ModuleOutcome]:
@@ -305,7 +309,7 @@ class _Precompile:
     def _job(self, home: Path) -> CompileJob:
         options = self._options
         setup = replace(
-            self._zluda.driver_setup(self._switches, options.rocm, home),
+            self._zluda.driver_setup(self._switches, options.rocm, home, options.emulate),
             compile_timeout=options.compile_timeout,
             wrapper=options.wrapper,
             ordinal=options.ordinal,

@@ -284,7 +284,9 @@ class Steps:
             chosen = Switches(tuple(switches.items())).with_value(EXTRA_BC, str(helper_file))
             if isinstance(emitter, Zluda):
                 chosen = chosen.with_value(f"{PREFIX}DUMP_DIR", str(output))
-                setup = emitter.driver_setup(chosen, self._options.rocm, scratch / "cache")
+                options = self._options
+                cache = scratch / "cache"
+                setup = emitter.driver_setup(chosen, options.rocm, cache, options.emulate)
                 try:
                     log = self._load(setup, edited, kernel)
                 except DeviceError as error:

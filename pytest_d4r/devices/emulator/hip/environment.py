@@ -20,10 +20,11 @@ FOLDER_VARIABLE = "D4R_EMULATED_LIBRARIES"
 OVERRIDES_VARIABLE = "D4R_EMULATED_OVERRIDES"
 _NATIVE_DIR = "D4R_ZLUDA_NATIVE_DIR"
 VISIBLE_VARIABLES = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
-EMULATED_HIP = f"emulated by pytest-d4r {__version__}, which no AMD GPU has confirmed"
+EMULATED_HIP = f"the emulator of pytest-d4r {__version__}, which no AMD GPU has confirmed"
 # The clock that ZLUDA's offline compiler assumes, so both give the same code.
 USUAL_MEGAHERTZ = 2124
 _GPU = re.compile(r"(gfx[0-9]{2,3}[0-9a-f](?::[a-z]+[+-])*)(?:@([1-9][0-9]{1,4}))?")
+_WITH_FEATURES = ("gfx9", "gfx101")
 # What we ask HIP ourselves, whatever the build imports.
 _OUR_CALLS = ("hipInit", "hipRuntimeGetVersion", "hipGetDevicePropertiesR0600")
 
@@ -56,6 +57,23 @@ def runnable_gpu(text: str, option: str = "--d4r-emulate") -> EmulatedGpu:
             "`d4r precompile` takes any GPU."
         )
     return gpu
+
+
+def require_whole_key(text: str) -> None:
+    """For a cache that a real GPU is to use. ZLUDA's key holds HIP's name for it, and its clock."""
+    gpu = EmulatedGpu.parse(text, "--emulate")
+    if gpu.name == gpu.target and gpu.target.startswith(_WITH_FEATURES):
+        raise UsageError(
+            f"ZLUDA's cache is keyed by the GPU's whole name, and that of a {gpu.target} goes on "
+            f"with its features, as in {gpu.target}:xnack-. Give it as `rocminfo` ends the name "
+            "of that GPU's ISA."
+        )
+    if not gpu.megahertz:
+        raise UsageError(
+            "ZLUDA's cache is keyed by the GPU's clock rate, which differs from card to card. Give "
+            f"it as {gpu.name}@MHZ, from `Max Clock Freq. (MHz)` in `rocminfo` on the machine "
+            f"that has the GPU. Emulated runs take {gpu.name}@{USUAL_MEGAHERTZ}."
+        )
 
 
 def emulated_environment(
