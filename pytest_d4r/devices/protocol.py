@@ -21,6 +21,12 @@ class DeviceInfo:
     library: Path | None = None
     digest: str = ""
     hip: str = ""  # under ZLUDA: the file and the version of the HIP runtime that it loaded
+    is_emulated: bool = False
+
+    @property
+    def recorded_architecture(self) -> str:
+        """What a recording calls it, so that an emulator's outputs never pass for a GPU's."""
+        return f"{self.architecture}-emulated" if self.is_emulated else self.architecture
 
 
 @dataclass(frozen=True)

@@ -53,7 +53,8 @@ def check_launches(folder: Path, recorder: Recorder) -> None:
                 refusal = f"it could not be replayed, as {origin.library} did not open: {error}"
             if not refusal and origin == recorder.kept[0].origin:
                 driver = info.driver or info.digest
-                recorder.add_provenance({"architecture": info.architecture, "driver": driver})
+                architecture = info.recorded_architecture
+                recorder.add_provenance({"architecture": architecture, "driver": driver})
             for kept in group:
                 try:
                     launch = read_launch(store, kept.folder)

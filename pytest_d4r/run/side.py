@@ -324,7 +324,7 @@ def provenance_of(side: Side) -> dict[str, str]:
     return {
         "device": info.kind,
         "gpu": info.name,
-        "architecture": info.architecture,
+        "architecture": info.recorded_architecture,
         "driver": info.driver or info.digest,
         "switches": ",".join(side.switches.effective),
     }

@@ -2,14 +2,16 @@
 
 import pytest
 
+from pytest_d4r.devices.emulator.hip.environment import EmulatedGpu, emulated_environment
 from tests.devices.driver_launches import device_on, launch_of, words_of
 
 pytestmark = pytest.mark.zluda
 
 
 @pytest.mark.parametrize("wrapper", ["", "env"], ids=["plain", "wrapped"])
-def test_upstream_answers_each_probe(real_zluda, rocm, tmp_path, wrapper):
-    variables = {"LD_LIBRARY_PATH": str(rocm), "XDG_CACHE_HOME": str(tmp_path)}
+def test_upstream_answers_each_probe(real_zluda, tmp_path, wrapper):
+    variables = emulated_environment({}, [EmulatedGpu("gfx1100")], [real_zluda], tmp_path)
+    variables["XDG_CACHE_HOME"] = str(tmp_path)
     with device_on(real_zluda, wrapper, **variables) as device:
         assert device.gpu.architecture.startswith("gfx")
         folder = tmp_path / "zluda" / "ComputeCache"

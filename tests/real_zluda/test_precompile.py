@@ -1,8 +1,6 @@
 """`d4r precompile` and `d4r doctor` on a real ZLUDA."""
 
-import os
 import sqlite3
-import subprocess
 import sys
 from contextlib import closing
 from pathlib import Path
@@ -42,45 +40,45 @@ def rows():
         return database.execute("select hash, binary, last_access from modules").fetchall()
 
 
-def precompile(file, library, rocm):
-    options = f"--zluda={library}", f"--rocm={rocm}", "--cache-home=game", "--jobs=2"
+def precompile(file, library):
+    options = f"--zluda={library}", "--emulate=gfx1201@2520", "--cache-home=game", "--jobs=2"
     return d4r("precompile", file, *options)
 
 
-def test_a_game_takes_the_build_that_was_precompiled(real_zluda, rocm):
+def test_a_game_takes_the_build_that_was_precompiled(real_zluda, monkeypatch):
     statements = "add.s32 x, x, y", "sub.s32 x, x, y", "no_such_instruction.s32 x, x, y"
     texts = [module_with(statement).encode() for statement in statements]
     Path("a.fatbin").write_bytes(samples.fatbin(*((1, text + b"\0", 0, 0) for text in texts)))
-    precompile("a.fatbin", real_zluda, rocm).expect(0, "1 compiled")
-    precompile("a.fatbin", real_zluda, rocm).expect(0, "0 compiled, 1 cached")
+    precompile("a.fatbin", real_zluda).expect(0, "1 compiled")
+    precompile("a.fatbin", real_zluda).expect(0, "0 compiled, 1 cached")
     ((key, _, precompiled_at),) = rows()
     assert key == blake3.blake3(texts[1]).hexdigest()
 
-    places = {"XDG_CACHE_HOME": str(Path("game").absolute()), "LD_LIBRARY_PATH": str(rocm)}
-    command = [sys.executable, "-c", GAME, real_zluda, "a.fatbin"]
-    subprocess.run(command, env=os.environ | places, check=True)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(Path("game").absolute()))
+    game = sys.executable, "-c", GAME, real_zluda, "a.fatbin"
+    d4r("capture", "out", "--emulate=gfx1201@2520", f"--zluda={real_zluda}", "--", *game).expect(0)
     ((_, _, used_at),) = rows()
     assert used_at > precompiled_at
 
 
-def test_a_patched_build_of_the_same_commit_replaces_the_row(real_zluda, wrong_zluda, rocm):
+def test_a_patched_build_of_the_same_commit_replaces_the_row(real_zluda, wrong_zluda):
     Path("sad.ptx").write_text(module_with("sad.s32 x, x, y, y"))
-    precompile("sad.ptx", real_zluda, rocm).expect(0, "1 compiled")
+    precompile("sad.ptx", real_zluda).expect(0, "1 compiled")
     ((_, right, _),) = rows()
-    precompile("sad.ptx", wrong_zluda, rocm).expect(0, "1 compiled")
+    precompile("sad.ptx", wrong_zluda).expect(0, "1 compiled")
     ((_, wrong, _),) = rows()
     assert wrong != right
 
 
 def test_a_patched_build_is_caught_although_its_cache_cannot_be_moved(
-    real_zluda, wrong_zluda, rocm, monkeypatch
+    real_zluda, wrong_zluda, monkeypatch
 ):
     """The wrapper makes ZLUDA deaf to our choice of cache, as it is on Windows."""
     monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
     words = (
         f"--d4r-capture={ROOT / 'captures' / 'conformance'}",
         "--d4r-kernel=sad",
-        f"--d4r-rocm={rocm}",
+        "--d4r-emulate=gfx1100",
         "--d4r-wrap=env -u XDG_CACHE_HOME",
     )
     run_pytest(*words, f"--d4r-zluda={real_zluda}").expect(0, "6 identical")
@@ -88,7 +86,7 @@ def test_a_patched_build_is_caught_although_its_cache_cannot_be_moved(
     run_pytest(*words, f"--d4r-zluda={wrong_zluda}").expect(1, "3 regressed")
 
 
-def test_doctor_finds_upstream_healthy(real_zluda, rocm):
-    d4r("doctor", f"--zluda={real_zluda}", f"--rocm={rocm}").expect(
+def test_doctor_finds_upstream_healthy(real_zluda):
+    d4r("doctor", f"--zluda={real_zluda}", "--emulate=gfx1100").expect(
         0, "ok      zluda:0", "missing images on zluda:0", "zluda2.db, in a folder of its own"
     )

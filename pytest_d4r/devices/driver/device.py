@@ -112,6 +112,7 @@ class DriverDevice:
                 library=Path(setup.libraries[0]),
                 digest=setup.digest,
                 hip=EMULATED_HIP if setup.is_emulated else str(self._hip),
+                is_emulated=setup.is_emulated,
             )
         version = self.worker.ask("start-up", "driver_version", timeout=START_SECONDS)
         found = self.worker.ask(
