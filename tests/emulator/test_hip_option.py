@@ -19,7 +19,7 @@ UNKNOWN = 'asm("s_sendmsg 1");'
 def save(*launches):
     outputs = Outputs({0: np.array([41, 42], "u4").view("u1")}, {})
     numbered = (replace(each, sequence=number) for number, each in enumerate(launches, 1))
-    recorded = (with_expected(each, outputs) for each in numbered)
+    recorded = ((with_expected(each, outputs), "") for each in numbered)
     save_recording(Path("capture"), recorded, {}, packed=True, again=False)
 
 
