@@ -1,8 +1,10 @@
 /* A test double of ZLUDA that is linked to HIP, and passes calls on as upstream does.
  *
- * It has no compiler. A module's text says `// object: FOLDER`, and it loads FOLDER/BUILD/GFX.hsaco,
- * where BUILD is fixed when the double is built. With DOUBLE_CALLS_MORE set, each launch also calls
- * a function that the emulated HIP lacks, and takes no notice of its failure. */
+ * It has no compiler. It loads FOLDER/BUILD/GFX.hsaco, where BUILD is fixed when the double is built,
+ * and FOLDER is `plain` unless the module's text says `// object: FOLDER`.
+ *
+ * DOUBLE_CALLS_MORE   each launch calls a function that the emulated HIP lacks, and ignores its failure
+ * DOUBLE_NO_CONTEXTS  it has only the primary contexts */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -32,7 +34,10 @@ REFUSE(cuArrayCreate_v2) REFUSE(cuArray3DCreate_v2) REFUSE(cuGetErrorString) REF
  * in cuInit. */
 static Word zeroing;
 
-int cuInit(unsigned flags) { return hipInit(flags) ?: hipStreamCreateWithFlags(&zeroing, 1); }
+int cuInit(unsigned flags) {
+    if (getenv("ZLUDA_CACHE_DIR")) system("mkdir -p \"$ZLUDA_CACHE_DIR\""); /* It stays empty. */
+    return hipInit(flags) ?: hipStreamCreateWithFlags(&zeroing, 1);
+}
 int cuDevicePrimaryCtxRetain(Word *context, int device) { return *context = device + 1, 0; }
 int cuCtxSetCurrent(Word context) { return hipSetDevice(context - 1); }
 int cuCtxCreate_v2(Word *context, unsigned flags, int device) {
@@ -54,11 +59,11 @@ int cuDeviceGetAttribute(int *value, int attribute, int device) {
 
 int cuModuleLoadData(Word *module, const char *text) {
     static char object[1 << 20];
-    char properties[1472], folder[4096], path[8192];
+    char properties[1472], folder[4096] = "plain", path[8192];
     int device;
     const char *mark = strstr(text, "// object: ");
-    if (!mark || hipGetDevice(&device) || hipGetDevicePropertiesR0600(properties, device)) return 999;
-    sscanf(mark, "// object: %4095[^\n]", folder);
+    if (hipGetDevice(&device) || hipGetDevicePropertiesR0600(properties, device)) return 999;
+    if (mark) sscanf(mark, "// object: %4095[^\n]", folder);
     sprintf(path, "%s/%s/%s.hsaco", folder, BUILD, properties + 1160);
     FILE *file = fopen(path, "rb");
     if (!file) return 999;

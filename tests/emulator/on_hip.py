@@ -39,10 +39,8 @@ def build_zluda(folder, build="good", soname="libamdhip64.so.7"):
 
 
 @cache
-def code_of(body=INCREMENT, target="gfx1100", before="", flags=()):
-    return compile_hip(
-        f"{before}\n{KERNEL} probe(unsigned *at) {{ {body} }}", target, "-O1", *flags
-    )
+def code_of(body=INCREMENT, target="gfx1100", before=""):
+    return compile_hip(f"{before}\n{KERNEL} probe(unsigned *at) {{ {body} }}", target, "-O1")
 
 
 def launch_with(name="module", target="gfx1100", **objects):

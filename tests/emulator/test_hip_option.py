@@ -10,7 +10,7 @@ from pytest_d4r.judge.known_failures import KnownFailures
 from pytest_d4r.model import Outputs
 from pytest_d4r.run.options import OPTIONS, anchor
 from pytest_d4r.sources.capture.recording import save_recording, with_expected
-from tests.emulator.on_hip import build_zluda, code_of, launch_with
+from tests.emulator.on_hip import KERNEL, build_zluda, code_of, launch_with
 from tests.helpers import d4r, run_pytest
 
 UNKNOWN = 'asm("s_sendmsg 1");'
@@ -30,6 +30,8 @@ def test_a_gate_fails_a_wrong_number_and_unjudged_code_that_changed(linked_zluda
         launch_with("unknown", good=code_of(UNKNOWN), bad=code_of(UNKNOWN)),
         launch_with("changed", good=code_of(UNKNOWN), bad=code_of(UNKNOWN * 2)),
     )
+    trivial = f"{KERNEL} doubled(float *at) {{ at[__builtin_amdgcn_workitem_id_x()] *= 2; }}"
+    launch_with("plain", good=code_of(before=trivial))
     bad = build_zluda(Path("bad").absolute(), "bad", "libamdhip64.so")
     sides = f"--d4r-zluda={bad}", f"--d4r-against={linked_zluda}"
     done = run_pytest("--d4r-capture=capture", *sides, "--d4r-emulate=gfx1100")
