@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from pytest_d4r.judge.differences import Flaw, MovementResult, OutputResult
-from pytest_d4r.judge.result import Direction, Outcome, Result, State
+from pytest_d4r.judge.result import Direction, Result, State, Step
 
 _DIRECTIONS = {word: place for place, word in enumerate(Direction)}
 _STATES = {word: place for place, word in enumerate(State)}
@@ -62,10 +62,13 @@ def ranked_outputs(result: Result) -> tuple[OutputResult | MovementResult, ...]:
 
 
 def worst_first(result: Result) -> tuple[Any, ...]:
-    """A sort key. Launches that are unproven have no measure, and follow those that have one."""
+    """A sort key. A launch that never ran has no measure, and follows those that are wrong."""
+    is_new = result.direction == Direction.NEW_ERROR
+    has_started = result.step not in (Step.READ, Step.COMPILE)
+    has_crashed = result.state == State.ERROR and (has_started or is_new)
     return (
-        (result.outcome or result.verdict) != Outcome.FAIL,
-        result.state != State.ERROR,
+        not result.has_failed,
+        not has_crashed,
         measure_of(ranked_outputs(result)).key,
         _DIRECTIONS[result.direction],
         _STATES[result.state],

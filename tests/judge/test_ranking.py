@@ -48,7 +48,7 @@ def assert_in_order(*results):
 
 def test_a_replay_ranks_by_how_much_is_wrong_beside_its_own_size():
     assert_in_order(
-        result(state="error"),
+        result(state="error", step="launch"),
         replayed([7] * 4),
         replayed([8, UNWRITTEN, 0, UNWRITTEN], scene=SURFACE),
         replayed([HUGE, NAN, ONE, ONE]),
@@ -60,6 +60,7 @@ def test_a_replay_ranks_by_how_much_is_wrong_beside_its_own_size():
         replayed([0x80000000, 0x80000000], scene=Scene([Span("f32", [0, 0], [7, 7])])),
         replayed([0x80000000, 0], scene=Scene([Span("f32", [0, 0], [7, 7])])),
         result(state=""),  # a test's own assert
+        result(state="error", step="compile"),
         result(state="unproven"),
         result(state="error", outcome="xfailed"),
         replayed([7] * 4, outcome="passed", state="within"),
@@ -71,11 +72,12 @@ def test_a_replay_ranks_by_how_much_is_wrong_beside_its_own_size():
 def test_a_gate_ranks_by_the_movement():
     garbage = [HUGE, HALF, 0, 0]
     assert_in_order(
-        result(state="error", direction="new error"),
+        result(state="error", direction="new error", step="compile"),
         replayed([8, 8, UNWRITTEN, 8], old=[8, 8, 0, 8], scene=SURFACE),
         replayed([HUGE, HALF, HALF, ONE], direction="closer"),  # the baseline did not run
         replayed([HUGE, HALF, ONE, ONE], old=FLOATS.right[0]),
         replayed([HUGE, HALF - 1, 0, 0], old=garbage),
+        result(state="error", step="read"),
         replayed(garbage, direction="slower"),
         result(state="identical", direction="slower"),
         replayed(garbage, direction="same"),
@@ -87,7 +89,6 @@ def test_a_call_ranks_by_its_verdict_before_its_test_has_an_outcome():
     assert_in_order(
         result(outcome="", verdict="failed", state="unproven"),
         replayed([7] * 4, outcome="", verdict="passed"),
-        result(outcome="passed", verdict="failed", state="unproven"),
     )
 
 
