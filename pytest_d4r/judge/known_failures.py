@@ -68,7 +68,8 @@ def parse_entry(entry: str | Mapping[str, Any], place: Place) -> KnownFailure:
     if isinstance(entry, str):  # as version 1 has them all
         verdict = _LEADING_VERDICT.match(entry)
         return KnownFailure(entry, _STATES[verdict[1]] if verdict else None)
-    is_regressed = entry.get("verdict") == State.REGRESSED
+    # A verdict that is misspelled or missing is the fault to name, and not the limits beside it.
+    is_regressed = _STATES.get(str(entry.get("verdict"))) in (State.REGRESSED, None)
     own = {key: entry[key] for key in entry if not (is_regressed and key in ENVELOPE_KEYS)}
     head: _Entry = convert(own, _Entry, place)
     envelope = parse_envelope(entry, place) if is_regressed else None

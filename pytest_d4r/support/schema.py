@@ -146,7 +146,13 @@ def parse_json(text: str, source: object, if_damaged: str = "") -> dict[str, Any
     except RecursionError:
         raise InputError(f"{source}: nested too deeply") from None
     except ValueError as error:
-        raise InputError(f"{source} is not valid JSON: {error}. {if_damaged}".strip()) from None
+        there = ""
+        if isinstance(error, json.JSONDecodeError):
+            there = (
+                f" It has {text[error.pos : error.pos + 20]!r} there." if text else " It is empty."
+            )
+        problem = f"{source} is not valid JSON: {error}.{there} {if_damaged}"
+        raise InputError(problem.strip()) from None
     return convert(data, dict, Place(str(source)))
 
 

@@ -12,7 +12,7 @@ from pytest_d4r.errors import InputError, UsageError
 from pytest_d4r.run.options import OPTIONS, Options, anchor
 from pytest_d4r.run.run import Run
 from tests import samples
-from tests.helpers import d4r, edit, flip_bit
+from tests.helpers import d4r, edit, flip_bit, run_pytest
 
 FOLDER = "replay/replay-000999-mix_kernel"
 
@@ -218,13 +218,26 @@ def test_a_pitch_linear_texture_needs_its_pitch():
     assert results(capture)[999].state == "identical"
 
 
+FORGED = r"\u001b[2J\n::error::x\n9 passed \u202e ##vso[task.complete]"
+
+
+def assert_harmless(said):
+    assert "9 passed" in said
+    assert not re.search(r"\x1b|\u202e|##vso|^\s*::|^9 passed", said, re.MULTILINE)
+
+
+def test_pytest_prints_nothing_that_a_capture_would_have_a_terminal_obey(capture):
+    region = f'{{ type = "f32", name = "{FORGED}" }}'
+    facts = f'[launches.998]\nlabel = "{FORGED}"\nnotes = "{FORGED}"\nregions = {region}'
+    (capture / "d4r.toml").write_text(facts)
+    edited = samples.edited_module("mul.rn", "mul.rz")
+    assert_harmless(run_pytest(f"--d4r-capture={capture}", "--d4r-device=cpu", edited, "-v").text)
+
+
 def test_no_command_prints_what_a_capture_would_have_a_terminal_obey(capture):
-    forged = r"\u001b[2J\n::error::x\n4 passed \u202e ##vso[task.complete]"
-    for facts in (f'"{forged}" = 1', f'provenance.by = "{forged}"'):
+    for facts in (f'"{FORGED}" = 1', f'provenance.by = "{FORGED}"'):
         (capture / "d4r.toml").write_text(facts)
-        said = d4r("inspect", capture).text
-        assert "4 passed" in said
-        assert not re.search(r"\x1b|\u202e|##vso|^\s*::|^4 passed", said, re.MULTILINE)
+        assert_harmless(d4r("inspect", capture).text)
     as_json = d4r("inspect", capture, "--json")
     assert "##vso" not in as_json.text
     assert "##vso" in as_json.report["captures"][0]["provenance"]["by"]

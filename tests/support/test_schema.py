@@ -66,6 +66,8 @@ def test_the_version_is_checked_before_the_keys(tmp_path, text, problem):
         ('{"version": 1, "version": 2}', "'version' is given twice"),
         ("[]", "must be a table"),
         ('{"version": 1', "is not valid JSON"),
+        ("```json", "It has '```json' there"),
+        ("", "It is empty"),
         ('{"version": 1, "\\udc80": 2}', "unknown key"),
     ],
 )
