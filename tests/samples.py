@@ -5,6 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
+from pytest_d4r.run.options import Options
+from pytest_d4r.run.run import Run
 from pytest_d4r.sources.capture.store import PACK_NAME, PackStore
 from tests.helpers import DENOISER
 
@@ -183,3 +185,9 @@ def library_of(texts):
 
 def numbered_module(number, comment=""):
     return f"{HEAD}// {comment}\n.visible .entry kernel_{number}()\n{{ ret; }}\n"
+
+
+def recipe_launches(path):
+    """Each checked launch of a recipe, with what it should leave on the CPU device."""
+    with Run(Options(recipe=(Path(path).absolute(),), device="cpu")) as run:
+        return [case.load(run.candidate()) for case in run.cases]

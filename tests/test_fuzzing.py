@@ -9,14 +9,10 @@ import lz4.block
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from pytest_d4r.devices.cpu.device import CpuDevice
 from pytest_d4r.devices.cpu.program import unsupported
 from pytest_d4r.errors import D4rError
 from pytest_d4r.ptx.binaries.modules import parse_binary
 from pytest_d4r.ptx.parser import ParsedModule
-from pytest_d4r.run.cases import Inputs
-from pytest_d4r.run.options import Options
-from pytest_d4r.run.recipes import RecipeLaunches
 from pytest_d4r.sources.capture.d4r_layout import parse_manifest, scan
 from pytest_d4r.sources.capture.facts import parse_facts
 from suites.conformance import forms
@@ -142,9 +138,4 @@ def test_recipes(text):
     Path("check.py").write_text("def unchanged(a):\n    return {'a': a}\n")
     Path("recipe.toml").write_text(text)
     with suppress(D4rError):
-        assert (
-            RecipeLaunches(Path("recipe.toml").absolute(), Inputs(Options()))
-            .cases[0]
-            .load(CpuDevice())
-            .kernel
-        )
+        assert samples.recipe_launches("recipe.toml")[0].kernel

@@ -6,9 +6,6 @@ import pytest
 
 from pytest_d4r.devices.cpu.device import CpuDevice
 from pytest_d4r.errors import D4rError
-from pytest_d4r.run.cases import Inputs
-from pytest_d4r.run.options import Options
-from pytest_d4r.run.recipes import RecipeLaunches
 from pytest_d4r.sources.recipe.recipe import find_recipes
 from tests import samples
 from tests.helpers import contents, d4r, edit, flip_bit, run_pytest
@@ -43,7 +40,7 @@ def recipe():
 
 
 def launches(path):
-    return [case.load(CpuDevice()) for case in RecipeLaunches(path, Inputs(Options())).cases]
+    return samples.recipe_launches(path)
 
 
 def test_a_matrix_expands_and_launches_chain(recipe):

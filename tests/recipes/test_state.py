@@ -11,7 +11,6 @@ from pytest_d4r.judge.outputs import compare
 from pytest_d4r.judge.parts import Produced
 from pytest_d4r.run.cases import Inputs
 from pytest_d4r.run.options import Options
-from pytest_d4r.run.recipes import RecipeLaunches
 from pytest_d4r.sources.capture.folder import Capture
 from tests import samples
 from tests.helpers import d4r, edit
@@ -62,8 +61,7 @@ def differing(launch):
 
 
 def results(recipe="r.toml"):
-    cases = RecipeLaunches(Path(recipe).absolute(), Inputs(Options())).cases
-    return [differing(case.load(CpuDevice())) for case in cases]
+    return list(map(differing, samples.recipe_launches(recipe)))
 
 
 def test_a_declared_variable_is_set_checked_and_carried():
@@ -189,6 +187,5 @@ def test_bisection_finds_an_edit_in_a_wider_launch(launch, old, new):
 def test_a_variable_that_cannot_be_carried_on_makes_its_reader_unproven():
     write("", ("hide", '"x", "y"', None), ("seek", '"y", "y"', "{'y': 11}"))
     edit(Path("k.ptx"), ".u64 hidden;", ".u64 hidden = generic(total);")
-    (case,) = RecipeLaunches(Path("r.toml").absolute(), Inputs(Options())).cases
     with pytest.raises(UnprovenError, match="an earlier launch may have changed hidden"):
-        case.load(CpuDevice())
+        results()
