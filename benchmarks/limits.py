@@ -90,7 +90,7 @@ CASES = {
     "an unpacked archive": (large_archive, ["d4r", "zluda", "install", "--archive=z.zip"], "limit"),
     "a module": (large_fatbin, ["d4r", "extract", "k.fatbin", "out"], "limit"),
     "a file in a pack": (
-        lambda: sparse("c/run/run.log", 2**39),
+        lambda: sparse(f"{LAUNCH}/alloc-0.bin", 2**34 + 1),
         ["d4r", "pack", "c", "p"],
         "limit",
     ),

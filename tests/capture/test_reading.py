@@ -241,3 +241,10 @@ def test_no_command_prints_what_a_capture_would_have_a_terminal_obey(capture):
     as_json = d4r("inspect", capture, "--json")
     assert "##vso" not in as_json.text
     assert "##vso" in as_json.report["captures"][0]["provenance"]["by"]
+
+
+def test_a_stray_byte_in_a_samplers_line_does_not_keep_a_capture_from_being_packed(capture):
+    log = capture / "run" / "run.log"
+    log.write_bytes(log.read_bytes().replace(b"resource=0x1", b"resource=\xff"))
+    d4r("pack", capture, "packed").expect(0)
+    assert is_clean(results("packed"))

@@ -297,7 +297,7 @@ def scan(stream: BinaryIO, wanted: Mapping[int, list[int]]) -> Handles:
 
 
 def _fields(line: bytes) -> Fields:
-    return dict(_FIELD.findall(line.decode("ascii", "replace")))
+    return dict(_FIELD.findall(line.decode("ascii", "backslashreplace")))
 
 
 def _whole_lines(stream: BinaryIO) -> Iterator[bytes]:

@@ -107,7 +107,7 @@ def _needed_modules(capture: Capture) -> Iterator[str]:
 def _shared_blob(capture: Capture, name: str) -> Blob:
     """The file as it goes into the pack."""
     if name == _LOG:
-        return Blob.of("".join(_log_lines(capture.texture_handles(None))).encode("latin-1"))
+        return Blob.of("".join(_log_lines(capture.texture_handles(None))).encode())
     blob = _blob(capture.store, name)
     if name.lower().endswith(".ptx"):
         old = blob.array.tobytes().decode("utf-8", "surrogateescape")
