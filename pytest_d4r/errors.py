@@ -53,6 +53,10 @@ class OutOfMemoryError(DeviceError):
     """The GPU had no room, which another launch or another program may be to blame for."""
 
 
+class TimeLimitError(DeviceError):
+    """A driver was stopped. The kernel may never end, or just be slow."""
+
+
 class RaceError(DeviceError):
     """A launch's result is not defined, so no device is to blame for it."""
 

@@ -77,7 +77,7 @@ def _add_series(command: argparse.ArgumentParser) -> None:
 def _add_tracing(command: argparse.ArgumentParser) -> None:
     command.epilog = "A SIDE is a device, a ZLUDA build, or a .ptx or .cu file."
     add = command.add_argument
-    add("--pass-approximate", action="store_true", help="pass over results within the ISA's bounds")
+    add("--pass-approximate", action="store_true", help="legal results are always passed over")
     add("--output", type=path, default="d4r-instruction", metavar="DIR", help="for the recipe")
 
 
@@ -109,7 +109,6 @@ def _answer(parsed: argparse.Namespace, opened: Run) -> Answer:
             good=anchor(OPTIONS["against"], parsed.good, Path.cwd()),
             bad=anchor(OPTIONS["against"], parsed.bad, Path.cwd()),
             output=parsed.output,
-            pass_approximate=parsed.pass_approximate,
         )
         return bisect_instruction(opened, search)
     project = Project(parsed.repo, build=parsed.build, library=parsed.library, source=parsed.source)

@@ -44,6 +44,14 @@ JOBS = {
         "inspect": Command(
             "list a capture's launches and gaps, or a binary's modules and kernels", "my-capture"
         ),
+        "diagnose": Command(
+            "tell each launch's wrong results from legal ones, and name the faults",
+            "--capture my-capture --zluda zluda-new",
+        ),
+        "reduce": Command(
+            "shrink a kernel while its wrong result, its refusal or its crash stays",
+            "--capture my-capture --kernel softmax --zluda zluda-new",
+        ),
         "bisect": Command(
             "find the commit, patch, switch, launch or instruction behind a failure",
             "instruction --capture my-capture --good cpu --bad zluda-new",

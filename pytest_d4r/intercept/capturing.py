@@ -190,11 +190,11 @@ def _next_steps(folder: Path, origin: LaunchSite) -> Iterator[str]:
         yield f"to replay them: {command_line(replay)}"
         return
     # The capture holds ZLUDA's own results, so a replay on that ZLUDA would only agree with itself.
-    search = ["d4r", "bisect", "instruction", f"--capture={folder}"]
+    search = ["d4r", "diagnose", f"--capture={folder}"]
     if gpu := dict(origin.environment).get(GPUS_VARIABLE):  # then the library is a link of ours
-        search += ["--good=cpu", f"--bad={origin.library.resolve()}", f"--emulate={gpu}"]
+        search += [f"--zluda={origin.library.resolve()}", f"--emulate={gpu}"]
     else:
-        search += ["--good=cpu", f"--bad={origin.library}"]
+        search += [f"--zluda={origin.library}"]
     yield f"to check ZLUDA's results: {command_line([*replay, '--d4r-device=cpu'])}"
     yield f"to find a wrong instruction: {command_line(search)}"
 

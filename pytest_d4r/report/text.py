@@ -84,6 +84,8 @@ def failure_text(result: Result) -> str:
     lines += [f"note: {note}" for note in result.notes]
     if result.direction in (Direction.FURTHER, Direction.MIXED) and not result.tag:
         lines.append(_ACCEPT_A_CALL if result.calls else _ACCEPT_A_LAUNCH)
+    if result.outputs and result.rerun and not result.calls:
+        lines.append("`d4r diagnose` tells a wrong result from a legal one, and names the fault")
     if result.rerun:
         lines.append(f"rerun: {result.rerun}")
     return printable(*lines)

@@ -265,7 +265,7 @@ class Side:
             raise
         except DeviceError as error:
             self.failures[module.digest + kernel] = str(error)
-            raise CompileError(str(error)) from None
+            raise CompileError(str(error)) from error
         return loaded
 
     def run(

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from pytest_d4r.bisect import instruction, tracing
+from pytest_d4r.diagnose import engine, tracer
 from tests import doubles, samples
 from tests.helpers import d4r, run_pytest
 
@@ -56,8 +56,8 @@ def test_other_kinds_of_edit(capture, old, new):
 
 
 def test_a_small_trace_goes_share_by_share_and_block_by_block(capture, monkeypatch):
-    monkeypatch.setattr(instruction, "PROBES_AT_ONCE", 5)
-    monkeypatch.setattr(tracing, "TRACE_WORDS", 1400)
+    monkeypatch.setattr(engine, "PROBES_AT_ONCE", 5)
+    monkeypatch.setattr(tracer, "TRACE_WORDS", 1400)
     found = blame("mov.b32 bits, value;", "slct.b32.s32 bits, value, 0, i;\n").expect(1).report
     assert "same bits" in found["answer"][0]
     found = (
@@ -126,12 +126,12 @@ def test_a_fault_in_a_callee_is_found(capture):
     assert found["line"] == samples.line_of("add.rn.f32 r", module)
 
 
-def test_approximations_within_their_bound_can_be_passed_over(capture, backing, tmp_path):
+def test_approximations_within_their_bound_are_never_blamed(capture, backing, tmp_path):
     """The double's reciprocal rounds upward, which is within the ISA's 1 ULP."""
     library = doubles.build_zluda_like(tmp_path, backing, "rcp.approx.f32=>rcp.rp.f32")
     edited = samples.edited_module("mul.rn.f32 value, value, gain;", "rcp.approx.f32 value, value;")
     words = *BLEND, edited, "--good=cpu", f"--bad={library}"
-    assert d4r(*words).expect(0).report["instruction"].startswith("rcp.approx")
+    d4r(*words).expect(1, "passed over 2 that differ legally, by approximations")
     d4r(*words, "--pass-approximate").expect(1, "passed over")
 
 
@@ -146,8 +146,7 @@ def test_hoppers_error_at_a_wide_angle_is_passed_over(capture, name, angle):
         f"add.rn.f32 value, value, {angle}; {name}.approx.f32 value, value;"
     )
     words = *BLEND, edited, "--good=cpu", "--bad=cpu:nearest"
-    assert d4r(*words).expect(0).report["instruction"].startswith(name)
-    d4r(*words, "--pass-approximate").expect(1, "passed over")
+    d4r(*words).expect(1, "passed over")
 
 
 @pytest.mark.parametrize(
@@ -168,7 +167,7 @@ def test_a_sine_is_held_to_the_bound_for_its_angle(
     sine = f"sin.approx.f32 value, {angle}"
     library = doubles.build_zluda_like(tmp_path, host_driver, f"{sine}=>{fault}")
     words = *BLEND, with_a_function_of_an_angle(f"{sine};"), "--good=cpu", f"--bad={library}"
-    done = d4r(*words, "--pass-approximate")
+    done = d4r(*words)
     if is_blamed:
         assert done.expect(0).report["instruction"].startswith("sin")
     else:

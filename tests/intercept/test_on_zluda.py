@@ -41,4 +41,4 @@ def test_the_printed_commands_find_the_launch_and_the_instruction(capture_on):
     replayed = run_pytest(*suggested(done, "to check ZLUDA's results"))
     assert replayed.expect(1, "bug-000002-distance", "expected -19").failed == [2]
     found = d4r(*suggested(done, "to find a wrong instruction"))
-    found.expect(0, "in bug-000002-distance", "sad.s32", "0xfffffff0")
+    found.expect(1, "in bug-000002-distance", "sad.s32", "0xfffffff0")

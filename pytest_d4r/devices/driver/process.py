@@ -23,7 +23,7 @@ from multiprocessing.reduction import send_handle
 from pathlib import Path
 from typing import Any
 
-from pytest_d4r.errors import DeviceError, UsageError
+from pytest_d4r.errors import DeviceError, TimeLimitError, UsageError
 from pytest_d4r.support.processes import kill_tree, split_command
 
 START_SECONDS = 120
@@ -193,7 +193,7 @@ class WorkerProcess:
     def _timed_out(self, doing: str, seconds: float) -> DeviceError:
         self.kill()
         problem = f"Timeout: {doing} did not end within {seconds:.3g} s and was stopped"
-        return DeviceError(self._with_log(problem))
+        return TimeLimitError(self._with_log(problem))
 
     def _crashed(self, doing: str) -> WorkerCrashed:
         self._wait(_END_SECONDS)  # a debugger has yet to print its backtrace

@@ -1,0 +1,275 @@
+"""Whether `d4r diagnose` accuses a right device, or clears a wrong one, and what it costs.
+
+python -m benchmarks.diagnosis CAPTURE... [--device cuda] [--faults 240] [--jobs 1]
+
+First each capture is diagnosed on devices that are right: cpu:nearest, a test double that makes
+random legal choices, and any that --device names. Then one-instruction faults are planted in that
+double. A fault counts if it changes an output, both there and with no free choice.
+The exit status is 1 if anything right is called wrong, or if a fault is cleared.
+"""
+
+import argparse
+import random
+import re
+import sys
+import time
+from collections import Counter, defaultdict
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
+from functools import cache
+from itertools import zip_longest
+from pathlib import Path
+from typing import NamedTuple
+
+from pytest_d4r.diagnose.engine import Finding, diagnose
+from pytest_d4r.diagnose.investigation import Investigation, Loaded, Suspect
+from pytest_d4r.diagnose.program import load_case
+from pytest_d4r.diagnose.reference import Reference, differing, starts
+from pytest_d4r.diagnose.tracer import SideLaunch
+from pytest_d4r.errors import D4rError
+from pytest_d4r.ptx.parser import parse
+from pytest_d4r.ptx.rewrite import reachable
+from pytest_d4r.run.options import Options
+from pytest_d4r.run.run import Run
+from pytest_d4r.support import progress
+from tests.doubles.free_device import FreeDevice
+
+DOUBLE = "the double"
+LONGEST_SECONDS = 0.5  # of a launch that faults are planted in
+_VALUE = r"(%\w+|0[fd]\w+|-?\d+)"
+# A kind of fault, what it matches in a statement, and what it puts there.
+SMALL_FAULTS = (
+    ("rounding mode", r"^((?:add|sub|mul|fma|div|sqrt|rcp)\.)rn(?=\S*\.f(?:32|64) )", r"\1rz"),
+    ("rounding mode", r"^((?:add|sub|mul)\.)(?=(?:ftz\.)?f(?:32|64) )", r"\1rp."),
+    ("rounding mode", r"^(cvt\.)rn(?=\.(?:b?f16(?:x2)?\.f32|f32\.))", r"\1rz"),
+    ("last bit", r"^((?:add|mul|fma)\.\S*f32 .*0f\w{7})([02468ACE])", r"\g<1>1"),
+    (
+        "last bit",
+        r"^fma\.rn(\S*f32) (%\w+), (\S+), (\S+), (?!\2;)(\S+);",
+        r"mul.rn\1 \2, \3, \4; add.rn\1 \2, \2, \5;",
+    ),
+    (
+        "beyond a bound",
+        r"^((?:ex2|rsqrt|rcp|div|sqrt)\.approx\S*f32 (%\w+),.*)",
+        r"\1 mul.rn.f32 \2, \2, 0f3F800008;",
+    ),
+)
+LARGE_FAULTS = (
+    ("operation", r"^add(?=\S*\.(?:f16|f32|f64|s32))", "sub"),
+    ("operation", r"^max\.", "min."),
+    ("operation", r"^(and|xor)\.b", "or.b"),
+    ("operation", r"^(?:neg|abs)(?:\.ftz)?\.f32", "mov.f32"),
+    ("operand order", rf"^((?:sub|div|selp)\.\S+ %\w+, ){_VALUE}, {_VALUE}", r"\1\3, \2"),
+    ("operand order", rf"^((?:fma|mad\.lo)\S* %\w+, %\w+, ){_VALUE}, {_VALUE};", r"\1\3, \2;"),
+    ("signedness", r"^((?:shr|dp4a|cvt\.rn\.f32|ld\.\w+)\.)s(?=8|16|32)", r"\1u"),
+    ("comparison", r"^setp\.([lg])t\.", r"setp.\1e."),
+    ("comparison", r"^setp\.eq\.", "setp.ne."),
+    ("shift", r"^(sh[lr]\S+ %\w+, %\w+, )([1-9]\d*);", lambda m: f"{m[1]}{int(m[2]) - 1};"),
+    ("lane", r"^(shfl\S+ \S+, %\w+, )(%\w+|\d+)", r"\g<1>3"),
+    ("address", r"^(ld\.(?:global|shared)\S*32 %\w+, \[%\w+)\+\d+\]", r"\1]"),
+    ("address", r"^(st\.(?:global|shared)\S*32 \[%\w+)\+\d+\]", r"\1]"),
+    ("branch", r"^@(%\w+ bra)", r"@!\1"),
+    ("matrix", r"^((?:wmma\.)?mma\.\S+ \{[^}]*\}, \{)(%\w+), (%\w+)", r"\1\3, \2"),
+)
+
+
+class Planted(NamedTuple):
+    kind: str
+    capture: Path
+    case: int
+    old: str
+    new: str
+
+
+@cache
+def opened(capture, device="cpu"):
+    progress.redirect(lambda line: None)
+    return Run(Options(capture=(capture,), device=device))
+
+
+def loaded(capture, number, device="cpu"):
+    run = opened(capture, device)
+    return load_case(run.cases[number], run.candidate())
+
+
+def judge_a_right_device(capture, device, numbers):
+    """The findings, the seconds for them, and the seconds for replaying on both devices."""
+    findings, seconds, replaying = [], 0, 0
+    clock = time.perf_counter if device.startswith(("cuda", "zluda")) else time.process_time
+    name = "cpu" if device == DOUBLE else device
+    # Each starts cold, and the diagnosis comes first, so it gains nothing from a cache.
+    for is_replay in (False, True):
+        suspect = (
+            FreeDevice(seed=numbers[0]) if device == DOUBLE else opened(capture, name).candidate()
+        )
+        cpu = Reference(cores=1)
+        suspect.close()
+        parse.cache_clear()
+        investigation = Investigation(Suspect(device, suspect), cpu)
+        for number in numbers:
+            case = opened(capture, name).cases[number]
+            started = clock()
+            found = loaded(capture, number, name)
+            if not is_replay:
+                findings.append(investigation.judge(case.id, found))
+                seconds += clock() - started
+            elif found.own:
+                with suppress(D4rError):
+                    differing(found.own, cpu.run(found.own), suspect.run(found.own))
+                replaying += clock() - started
+    return findings, seconds, replaying
+
+
+def accusations(pool, captures, devices, jobs):
+    is_sound = True
+    print("| capture | device | " + " | ".join(Finding) + " | time over replaying |")
+    for capture in captures:
+        count = len(opened(capture).cases)
+        for device in devices:
+            shares = [list(range(count))[n::jobs] for n in range(min(jobs, count))]
+            done = [pool.submit(judge_a_right_device, capture, device, each) for each in shares]
+            findings, seconds, replaying = zip(*(each.result() for each in done), strict=True)
+            judged = [each for share in findings for each in share if each.has_ptx]
+            counts = Counter(each.finding for each in judged)
+            cells = [capture.name, device, *(str(counts[each]) for each in Finding)]
+            print(
+                f"| {' | '.join(cells)} | {sum(seconds) / max(sum(replaying), 1e-9):.1f} |",
+                flush=True,
+            )
+            for each in judged:
+                if each.finding not in (Finding.RIGHT, Finding.LEGAL):
+                    print(
+                        f"  {each.finding}: {each.launch[:60]}: {each.reason[:200]!r}",
+                        file=sys.stderr,
+                    )
+            is_sound &= not counts[Finding.WRONG] and not counts[Finding.REFUSED]
+    return is_sound
+
+
+def candidates(capture):
+    """By kind, the faults for the first launch of each kernel, if that is quick and defined."""
+    found = defaultdict(list)
+    firsts = {case.kernel: n for n, case in reversed(list(enumerate(opened(capture).cases)))}
+    cpu = Reference(cores=1)
+    for number in firsts.values():
+        if not (launch := loaded(capture, number).own):
+            continue
+        try:
+            cpu.run(launch, timeout=20 * LONGEST_SECONDS)
+            started = time.process_time()
+            cpu.run(launch)
+            if time.process_time() - started > LONGEST_SECONDS or cpu.why_undefined(
+                next(starts(launch))
+            ):
+                continue
+        except D4rError:
+            continue
+        for old in statements_of(launch):
+            for kind, pattern, replacement in SMALL_FAULTS + LARGE_FAULTS:
+                if (new := re.sub(pattern, replacement, old, count=1)) != old:
+                    found[kind].append(Planted(kind, capture, number, old, new))
+    return found
+
+
+def statements_of(launch):
+    """Each with its lines."""
+    parsed = parse(launch.module)
+    lines = defaultdict(set)
+    for function in reachable(parsed, launch.kernel):
+        for each in parsed.body(function).instructions:
+            lines[parsed.statement(each)].add(each.line)
+    return lines
+
+
+def shuffled(by_capture, kinds):
+    """The kinds take turns, and so do the kernels within each."""
+    chance = random.Random(0)
+    queues = []
+    for kind in dict.fromkeys(kind for kind, _, _ in kinds):
+        by_kernel = defaultdict(list)
+        for found in by_capture:
+            for each in found[kind]:
+                by_kernel[each.capture, each.case].append(each)
+        groups = [chance.sample(each, len(each)) for each in by_kernel.values()]
+        queues.append(in_turns(chance.sample(groups, len(groups))))
+    return in_turns(queues)
+
+
+def in_turns(queues):
+    return [each for turn in zip_longest(*queues) for each in turn if each]
+
+
+def judge_a_fault(fault):
+    launch = next(starts(loaded(fault.capture, fault.case).own))
+    planted = {fault.old: fault.new}
+    try:
+        for choices in ({"freedoms": ()}, {"seed": fault.case}):
+            runs = [FreeDevice(faults=e, **choices).run(launch, timeout=20) for e in ({}, planted)]
+            if not differing(launch, *runs):
+                return None
+    except D4rError:  # it stops the launch, which no one can take for legal
+        return None
+    suspect = FreeDevice(fault.case, faults=planted)
+    cpu = Reference(cores=1)
+    diagnosis = diagnose((SideLaunch("cpu", cpu, launch), SideLaunch(DOUBLE, suspect, launch)), cpu)
+    finding, reason = diagnosis.finding, diagnosis.reason
+    named = {each.probe.instruction.line for each in diagnosis.culprits}
+    if diagnosis.needs_reducing:
+        investigation = Investigation(Suspect(DOUBLE, suspect), cpu)
+        _, finding, reason, *_ = investigation.judge("", Loaded(launch, launch))
+        named = {line for each in investigation.faults for _, line in each.places}
+    lines = statements_of(launch)[fault.old]
+    if finding in (Finding.RIGHT, Finding.LEGAL):
+        outcome = "cleared"
+    elif finding is not Finding.WRONG:
+        outcome = str(finding)
+    elif named & lines:
+        outcome = "named" if named <= lines else "named among others"
+    else:
+        outcome = "another line named"
+    if outcome != "named":
+        name = opened(fault.capture).cases[fault.case].id[:50]
+        print(
+            f"  {outcome}: {name}: {fault.old} => {fault.new} {lines} {named} {reason[:120]}",
+            file=sys.stderr,
+        )
+    return outcome
+
+
+def faults(pool, captures, count, jobs):
+    by_capture = list(pool.map(candidates, captures))
+    tally = defaultdict(Counter)
+    for kinds, wanted in ((SMALL_FAULTS, count // 3), (LARGE_FAULTS, count - count // 3)):
+        queue = shuffled(by_capture, kinds)
+        while wanted > 0 and queue:
+            batch, queue = queue[: max(wanted, jobs)], queue[max(wanted, jobs) :]
+            for fault, outcome in zip(batch, pool.map(judge_a_fault, batch), strict=True):
+                if outcome:
+                    tally[fault.kind][outcome] += 1
+                    wanted -= 1
+    total = sum(tally.values(), Counter())
+    for kind, outcomes in [*tally.items(), ("all", total)]:
+        listed = ", ".join(f"{n} {name}" for name, n in outcomes.most_common())
+        print(f"{kind}: {outcomes.total()}: {listed}")
+    return not total["cleared"]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("captures", nargs="+", type=lambda text: Path(text).resolve())
+    parser.add_argument("--device", action="append", help="in place of cpu:nearest and the double")
+    parser.add_argument("--faults", type=int, default=240)
+    parser.add_argument("--only-faults", action="store_true")
+    parser.add_argument("--jobs", type=int, default=1)
+    arguments = parser.parse_args()
+    captures, jobs = arguments.captures, arguments.jobs
+    devices = [] if arguments.only_faults else arguments.device or ["cpu:nearest", DOUBLE]
+    with ProcessPoolExecutor(jobs) as pool:
+        is_sound = not devices or accusations(pool, captures, devices, jobs)
+        if arguments.faults:
+            is_sound &= faults(pool, captures, arguments.faults, jobs)
+    return int(not is_sound)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

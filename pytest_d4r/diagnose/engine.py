@@ -1,0 +1,342 @@
+"""Gives a launch its finding, by running it on a reference and on a suspect.
+
+A difference is legal only if a witness shows it: a choice for each open instruction, within what
+the ISA allows for its operands, with which the reference gives the suspect's very bits. The choices
+come from a trace of the open instructions alone, which seldom changes how the rest is compiled.
+Where they came from does not matter to the proof, so tracing can never clear a fault.
+
+With no witness, every instruction is traced. One whose result is wrong for its own operands is the
+fault. Weaker clues count only once nothing legal or undefined can have caused them.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
+from functools import cached_property
+from itertools import islice
+from math import prod
+
+import numpy as np
+
+from pytest_d4r.diagnose.legality import AtomicSums
+from pytest_d4r.diagnose.probes import (
+    REFERENCE,
+    SUSPECT,
+    TRANSFERS_CONTROL,
+    Freedom,
+    Kernel,
+    Probe,
+    find_probes,
+    kernel_of,
+)
+from pytest_d4r.diagnose.reading import Clue, Culprit, read_span
+from pytest_d4r.diagnose.reference import Reference, differing, is_within_tolerance, starts
+from pytest_d4r.diagnose.tracer import Sides, Tracer
+from pytest_d4r.errors import D4rError, DeviceError, OutOfMemoryError, TimeLimitError
+from pytest_d4r.judge.parts import SurfacePart
+from pytest_d4r.model import Launch, Outputs
+from pytest_d4r.ptx.syntax import Instruction, family
+from pytest_d4r.support import progress
+
+PROBES_AT_ONCE = 4000  # each adds about ten instructions to the kernel
+_MOST_WITHHOLDINGS = 2
+# A traced kernel on the reference takes far less than this, unless it will never end.
+_LEAST_PATIENCE = 60
+_PATIENCE_FACTOR = 200
+
+
+class Finding(StrEnum):
+    RIGHT = "right"
+    LEGAL = "legal"
+    UNDEFINED = "undefined"
+    WRONG = "wrong"
+    REFUSED = "refused"
+    UNCHECKED = "unchecked"
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    finding: Finding
+    reason: str = ""
+    freedoms: frozenset[Freedom] = frozenset()  # that make it legal
+    culprits: tuple[Culprit, ...] = ()  # the earliest first
+    sides: Sides | None = None  # as they ran
+    # The launch is defined, and the suspect fails in it or differs. A smaller kernel may tell why.
+    needs_reducing: bool = False
+    has_vanished: bool = False  # the sides agree once the kernel is traced
+    failure: str = ""  # the suspect's error, if the launch did not finish
+
+
+def diagnose(sides: Sides, cpu: Reference, *, heeds_tolerances: bool = False) -> Diagnosis:
+    """Both modules must load. `cpu` tells whether the launch is defined."""
+    reference, suspect = sides
+    passed = Diagnosis(Finding.RIGHT)
+    for own, other in zip(starts(reference.launch), starts(suspect.launch), strict=False):
+        sides = reference.of(own), suspect.of(other)
+        try:
+            diagnosis = _diagnose(sides, cpu, heeds_tolerances)
+        except D4rError as error:
+            diagnosis = Diagnosis(Finding.UNCHECKED, str(error))
+        if diagnosis.finding is Finding.LEGAL:
+            passed = diagnosis
+        elif diagnosis.finding is not Finding.RIGHT:
+            return replace(diagnosis, sides=sides)
+    return passed
+
+
+def _diagnose(sides: Sides, cpu: Reference, heeds_tolerances: bool) -> Diagnosis:
+    reference, suspect = sides
+    launch = reference.launch
+    try:
+        expected = reference.run()
+    except DeviceError as error:
+        return Diagnosis(Finding.UNCHECKED, f"it does not run on {reference.name}: {error}")
+    try:
+        actual = suspect.run()
+    except (OutOfMemoryError, TimeLimitError):
+        raise
+    except DeviceError as error:
+        return _of_a_failure(sides, cpu, f"it does not run on {suspect.name}: {error}")
+    if not differing(launch, expected, actual):
+        return Diagnosis(Finding.RIGHT)
+    if heeds_tolerances and is_within_tolerance(launch, expected, actual):
+        return Diagnosis(Finding.RIGHT)
+    patience = _LEAST_PATIENCE + _PATIENCE_FACTOR * expected.kernel_seconds
+    return Difference((reference._replace(timeout=patience), suspect), actual).explain(
+        expected, cpu
+    )
+
+
+def _of_a_failure(sides: Sides, cpu: Reference, failure: str) -> Diagnosis:
+    reference = sides[REFERENCE]
+    try:  # a GPU is free to stop at a stray load, whatever becomes of its value
+        cpu.run(reference.launch, timeout=reference.timeout, undefined_fill=None)
+    except DeviceError as error:
+        return Diagnosis(Finding.UNDEFINED, str(error))
+    if reason := cpu.why_undefined(reference.launch, reference.timeout):
+        return Diagnosis(Finding.UNDEFINED, reason)
+    return Diagnosis(Finding.UNCHECKED, failure, needs_reducing=True, failure=failure)
+
+
+@dataclass
+class _Witness:
+    """What a trace of the open instructions has shown."""
+
+    freedoms: set[Freedom] = field(default_factory=set)
+    culprits: list[Culprit] = field(default_factory=list)
+    explains_the_trace: bool = False  # whether the traced run is legal
+    holds: bool = False  # whether the run that is being judged is
+
+
+@dataclass
+class _Scan:
+    """What a trace of all instructions has shown."""
+
+    culprits: list[Culprit] = field(default_factory=list)
+    freedoms: set[Freedom] = field(default_factory=set)
+    doubts: list[Instruction] = field(default_factory=list)
+    has_vanished: bool = False
+    is_cut_short: bool = False
+
+
+class Difference:
+    """Between the outputs of two sides. `actual` are the suspect's."""
+
+    def __init__(self, sides: Sides, actual: Outputs) -> None:
+        self._sides = sides
+        self._actual = actual
+        self._launch = sides[REFERENCE].launch
+        reference, suspect = (kernel_of(each.launch.module, each.launch.kernel) for each in sides)
+        self._kernel = reference
+        self._probes = find_probes(reference, suspect)
+
+    def is_legal(self) -> bool:
+        """One trace keeps more of the compiler's choices, and the other has every NaN."""
+        has_sums = any(each.freedom is Freedom.FUSING for each in self._probes)
+        if has_sums and self._witness(with_nans=False).holds:
+            return True
+        return self._witness(with_nans=True).holds
+
+    def explain(self, expected: Outputs, cpu: Reference) -> Diagnosis:
+        # Tracing every float is slow, so NaNs in the outputs decide which is tried first.
+        has_nans = _have_other_nans(self._launch, expected, self._actual)
+        witness = self._witness(with_nans=has_nans)
+        if witness.holds:
+            return Diagnosis(Finding.LEGAL, freedoms=frozenset(witness.freedoms))
+        undefined = self._why_undefined(cpu)
+        if undefined and any(each.is_edited for each in self._probes):
+            return Diagnosis(Finding.UNDEFINED, undefined)
+        # No race can change what an instruction makes of its own operands.
+        scan = self._scan(most_spans=1 if undefined else None)
+        may_be_legal = has_nans or Freedom.NAN in scan.freedoms
+        if may_be_legal and (second := self._witness(with_nans=not has_nans)).holds:
+            return Diagnosis(Finding.LEGAL, freedoms=frozenset(second.freedoms))
+        if culprits := _wrong_results(scan, witness):
+            return Diagnosis(Finding.WRONG, culprits=culprits)
+        if undefined:
+            return Diagnosis(Finding.UNDEFINED, undefined)
+        return self._without_a_wrong_result(scan, witness)
+
+    def _why_undefined(self, cpu: Reference) -> str:
+        """The suspect's module is not checked: a race that only it has comes from an edit."""
+        reference = self._sides[REFERENCE]
+        try:
+            return cpu.why_undefined(self._launch, reference.timeout)
+        except DeviceError as error:
+            if reference.device is cpu:
+                raise
+            progress.show(f"it was not checked for races: {str(error).splitlines()[0]}")
+            return ""
+
+    def _without_a_wrong_result(self, scan: _Scan, witness: _Witness) -> Diagnosis:
+        clues = sorted(scan.culprits, key=lambda each: (each.clue, each.order))
+        if clues and clues[0].clue <= Clue.BRANCH and not scan.has_vanished:
+            return Diagnosis(Finding.WRONG, culprits=(clues[0],))
+        if scan.doubts:
+            line, statement = scan.doubts[0].line, self._kernel.parsed.statement(scan.doubts[0])
+            reason = f"it differs, and so does `{statement}` at line {line}, which we cannot judge"
+            return Diagnosis(Finding.UNCHECKED, reason)
+        if scan.is_cut_short:
+            return Diagnosis(
+                Finding.UNCHECKED, "it differs, and one block alone outgrows the trace"
+            )
+        if witness.explains_the_trace and Freedom.ATOMIC_ORDER in witness.freedoms:
+            reason = (
+                "it depends on the order of atomics, and only a traced run was shown to be legal"
+            )
+            return Diagnosis(Finding.UNCHECKED, reason)
+        # Among atomics and volatile accesses, the schedule decides what a load reads.
+        is_scheduled = depends_on_the_schedule(self._kernel)
+        if clues and not (scan.has_vanished or is_scheduled):
+            return Diagnosis(Finding.WRONG, culprits=(clues[0],))
+        reason = "it differs, and no traced instruction is to blame"
+        if scan.has_vanished:
+            reason = "it differs, but the difference vanishes once the kernel is instrumented"
+        return Diagnosis(
+            Finding.UNCHECKED, reason, needs_reducing=True, has_vanished=scan.has_vanished
+        )
+
+    def _witness(self, *, with_nans: bool) -> _Witness:
+        probes = [each.without_products() for each in self._probes if each.is_open]
+        if with_nans:
+            probes += [e for e in self._probes if e.freedom is Freedom.NAN and not e.products]
+        witness = _Witness()
+        if not probes:
+            return witness
+        tracer = Tracer(self._sides, probes)
+        sums = AtomicSums(self._launch)
+        for traced in tracer.spans():
+            span, reading = traced, read_span(traced, set())
+            witness.culprits += reading.culprits
+            # A kernel can compute with an undefined value and discard the result.
+            for _ in range(_MOST_WITHHOLDINGS):
+                if reading.unproven and not differing(self._launch, *span.outputs):
+                    span = tracer.withhold(span, np.concatenate(reading.unproven))
+                    reading = read_span(span, set())
+            if reading.unproven or differing(self._launch, *span.outputs):
+                return witness
+            witness.freedoms |= reading.freedoms
+            sums.add(span)
+        witness.explains_the_trace = True
+        legal = tracer.outputs[REFERENCE]
+        if differing(self._launch, legal, self._actual):
+            legal = sums.explain(legal, self._actual)
+            witness.holds = not differing(self._launch, legal, self._actual)
+            witness.freedoms |= {Freedom.ATOMIC_ORDER} if witness.holds else set()
+        else:
+            witness.holds = True
+            # With no other choice at work, the reference had fused where the suspect does not.
+            witness.freedoms = witness.freedoms or {Freedom.FUSING}
+        return witness
+
+    @cached_property
+    def _shares(self) -> list[Sequence[Probe]]:
+        """Each has every open instruction and every branch, which keep the sides in step."""
+        always: list[Probe] = []
+        others: list[Probe] = []
+        for probe in self._probes:
+            is_needed = probe.is_open or family(probe.instruction) in TRANSFERS_CONTROL
+            (always if is_needed else others).append(probe)
+        firsts = range(0, len(others) or 1, PROBES_AT_ONCE)
+        return [[*others[first : first + PROBES_AT_ONCE], *always] for first in firsts]
+
+    def _scan(self, most_spans: int | None) -> _Scan:
+        scan = _Scan()
+        passes = [most_spans]
+        if len(self._shares) > 1 and prod(self._launch.grid) > 1 and most_spans is None:
+            passes.insert(0, 1)  # most faults show in the first blocks, so all shares try those
+        for spans in passes:
+            for share in self._shares:
+                self._scan_share(scan, share, spans)
+            if any(each.clue is Clue.RESULT for each in scan.culprits):
+                break
+        return scan
+
+    def _scan_share(self, scan: _Scan, share: Sequence[Probe], most_spans: int | None) -> None:
+        if len(self._shares) > 1:
+            for side in self._sides:
+                side.device.close()  # frees the module of the share before
+            progress.show(f"tracing from line {share[0].instruction.line}")
+        tracer = Tracer(self._sides, share)
+        blocks = 0
+        is_legal = True
+        for span in islice(tracer.spans(start_small=True), most_spans):
+            reading = read_span(span, self._image_numbers(*span.outputs))
+            scan.culprits += reading.culprits
+            scan.freedoms |= reading.freedoms
+            scan.doubts += reading.doubts
+            scan.is_cut_short |= span.is_cut_short
+            blocks += span.blocks
+            is_legal &= not reading.unproven
+            if any(each.clue is Clue.RESULT for each in reading.culprits):
+                return
+        if is_legal and blocks == prod(self._launch.grid):
+            scan.has_vanished |= not differing(self._launch, *tracer.outputs)
+
+    def _image_numbers(self, first: Outputs, second: Outputs) -> set[int]:
+        """Of the surfaces that differ. They are numbered after the textures."""
+        launch = self._launch
+        found = [
+            each.source for each in differing(launch, first, second) if type(each) is SurfacePart
+        ]
+        numbered = enumerate(launch.surfaces, len(launch.textures))
+        return {number for number, surface in numbered if surface in found}
+
+
+def _have_other_nans(launch: Launch, first: Outputs, second: Outputs) -> bool:
+    """Whether a word that differs reads as an f32 NaN in both, as the top of an f64 NaN does."""
+    for part in differing(launch, first, second):
+        own, other = (raw[: raw.size // 4 * 4] for raw in (part.raw(first), part.raw(second)))
+        rows = own.view(np.uint32) != other.view(np.uint32)
+        if (np.isnan(own.view(np.float32)[rows]) & np.isnan(other.view(np.float32)[rows])).any():
+            return True
+    return False
+
+
+def _wrong_results(scan: _Scan, witness: _Witness) -> tuple[Culprit, ...]:
+    """One for each instruction whose result is wrong for its own operands."""
+    found = [each for each in scan.culprits if each.clue is Clue.RESULT]
+    # A sum may just inherit from a product, which can be fused in ways that we do not follow.
+    found = [each for each in found if each.probe.freedom is not Freedom.FUSING] or found
+    found = found or [
+        each
+        for each in witness.culprits
+        if each.clue is Clue.RESULT and each.probe.freedom is not Freedom.FUSING
+    ]
+    by_place: dict[int, Culprit] = {}
+    for culprit in sorted(found, key=lambda each: each.order):
+        by_place.setdefault(culprit.probe.sites[SUSPECT].instruction.start, culprit)
+    return tuple(by_place.values())
+
+
+def depends_on_the_schedule(kernel: Kernel) -> bool:
+    return any(
+        family(each) in ("atom", "red", "mbarrier", "activemask")
+        or not {"volatile", "acquire", "relaxed"}.isdisjoint(each.opcode.split("."))
+        for each in kernel.instructions
+    )
+
+
+def sides_of(sides: Sides, launch: Launch) -> Sides:
+    """Both sides with one launch."""
+    return sides[REFERENCE].of(launch), sides[SUSPECT].of(launch)

@@ -1,0 +1,114 @@
+"""`d4r diagnose` and `d4r reduce` over the launches that a run's options select."""
+
+import time
+from contextlib import closing, suppress
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+from pytest_d4r.devices.compiler.device import Compiler
+from pytest_d4r.diagnose.investigation import Investigation, Loaded, Suspect
+from pytest_d4r.diagnose.reference import Reference
+from pytest_d4r.diagnose.wording import Answer, write_report
+from pytest_d4r.errors import D4rError, MarkedError
+from pytest_d4r.model import Module
+from pytest_d4r.run.cases import Case
+from pytest_d4r.run.options import Options
+from pytest_d4r.run.run import Run
+from pytest_d4r.run.side import Side
+from pytest_d4r.support import progress
+from pytest_d4r.support.outputs import refuse_inside
+from pytest_d4r.support.processes import command_line
+
+_NO_PTX = "has no PTX"  # a capture keeps nothing of a mark but its words
+_PROGRESS_SECONDS = 2
+_CPU_SECONDS = 600
+
+
+def diagnose_program(run: Run, output: Path, *, reduces_first: bool = False) -> Answer:
+    """With `reduces_first`, it stops at the first launch with a fault, and reduces that kernel."""
+    cases = run.cases
+    refuse_inside(output, {case.source for case in cases}, "--output")
+    side = run.candidate()
+    for line in side.describe():
+        progress.show(line)
+    with closing(Reference()) as cpu:
+        investigation = Investigation(_suspect(run, side), cpu, reduces_all=reduces_first)
+        shown = time.monotonic()
+        for number, case in enumerate(cases, 1):
+            if time.monotonic() > shown + _PROGRESS_SECONDS:
+                shown = time.monotonic()
+                progress.show(f"launch {number:,} of {len(cases):,}: {case.id}")
+            loaded = load_case(case, side)
+            investigation.judge(case.id, loaded, run.options.timeout or _CPU_SECONDS)
+            if reduces_first and investigation.faults:
+                break
+        if not (reduces_first and investigation.faults):
+            investigation.finish()
+    return _answer(investigation, side, run.options, output)
+
+
+def reduce_a_module(run: Run, module: Module, output: Path) -> Answer:
+    """For a module that the suspect does not compile."""
+    side = run.candidate()
+    investigation = Investigation(_suspect(run, side), Reference(), reduces_all=True)
+    investigation.find_refused_kernel(module)
+    return _answer(investigation, side, run.options, output)
+
+
+def load_case(case: Case, side: Side) -> Loaded:
+    """The reference runs the case's own module, whatever the suspect's edit is."""
+    launches = []
+    mark = ""
+    for each in [replace(side, edit=None), side] if side.edits(case) else [side]:
+        try:
+            launches.append(case.load(each, None))
+        except MarkedError as error:
+            mark = str(error)
+            launches.append(error.launch)
+        except D4rError as error:
+            return Loaded(None, None, str(error))
+    own, edited = launches[0], launches[-1]
+    if not (own and edited):
+        return Loaded(None, None, mark, has_ptx=_NO_PTX not in mark)
+    if side.override(edited.kernel):
+        return Loaded(None, None, "a native object runs in its place, which has no PTX to trace")
+    return Loaded(own, edited, mark)
+
+
+def _suspect(run: Run, side: Side) -> Suspect:
+    @cache
+    def compiler() -> Compiler | None:
+        """ZLUDA's release archives have none."""
+        if side.zluda and side.info.architecture.startswith("gfx"):
+            choice = replace(side.choice, build=str(side.zluda.library))
+            with suppress(D4rError):
+                backend = run.device(choice, side.switches, side.info.architecture).backend
+                return backend if isinstance(backend, Compiler) else None
+        return None
+
+    def offline_log(module: Module) -> str:
+        with suppress(D4rError):  # one that cannot start has nothing to add
+            if (found := compiler()) and (made := found.compile(module)).problem:
+                return made.log.removeprefix("Error: ")
+        return ""
+
+    return Suspect(side.name, side, offline_log)
+
+
+def _answer(investigation: Investigation, side: Side, options: Options, output: Path) -> Answer:
+    info = side.info
+    details = [
+        info.name,
+        info.architecture,
+        info.driver,
+        info.digest and f"build {info.digest[:16]}",
+    ]
+    device = f"{side.name}: {', '.join(filter(None, details))}"
+    # A report is for others, whose build lies elsewhere.
+    words = ["--d4r-zluda=BUILD" if "--d4r-zluda=" in each else each for each in side.arguments()]
+    words += Options(emulate=options.emulate).arguments()
+    folders = [
+        write_report(each, output, device, command_line(words)) for each in investigation.faults
+    ]
+    return Answer(investigation.judged, investigation.faults, folders)

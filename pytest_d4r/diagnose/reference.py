@@ -1,0 +1,146 @@
+"""The CPU device as the reference, and whether a launch's result is defined at all.
+
+A race is found by the device's own check. Every other value that the ISA leaves undefined is given
+several values in turn, and matters only if an output then changes.
+"""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+from pytest_d4r.devices.cpu.device import CpuDevice
+from pytest_d4r.diagnose.probes import kernel_of
+from pytest_d4r.diagnose.reading import is_integer_division
+from pytest_d4r.errors import DeviceError
+from pytest_d4r.judge.metrics import measure
+from pytest_d4r.judge.parts import SECOND_FILL, Part, parts, same_bits
+from pytest_d4r.model import Allocation, Blob, Launch, Module, Outputs, Region
+from pytest_d4r.ptx.rewrite import Editor, guard_of
+from pytest_d4r.ptx.syntax import Instruction, register_type, spell
+
+# As a float of any width, these bytes give a large value, a negative one and a NaN.
+_FILLS = (0x7B, 0xFB, 0xFF)
+_CHANGES_BY_ITSELF = re.compile(r"%(clock|globaltimer|n?smid|n?warpid|gridid|pm\d)")
+
+
+class Reference(CpuDevice):
+    """A load out of bounds gives zeros, as a GPU lets most pass. See `why_undefined`."""
+
+    def run(
+        self,
+        launch: Launch,
+        *,
+        surface_fill: int = 0,
+        timeout: float = 0,
+        undefined_fill: int | None = 0,
+    ) -> Outputs:
+        return super().run(
+            launch, surface_fill=surface_fill, timeout=timeout, undefined_fill=undefined_fill
+        )
+
+    def why_undefined(self, launch: Launch, timeout: float = 0) -> str:
+        """Empty if no race is found, and no undefined value reaches an output."""
+        races = self.races(launch, timeout=timeout, undefined_fill=0)
+        for race in races.findings:
+            if not race.kind.startswith("unwritten"):  # many kernels discard what they read there
+                return str(race)
+        for fill in _FILLS:
+            try:
+                outputs = self.run(_unsettled(launch, fill), timeout=timeout, undefined_fill=fill)
+                if not differing(launch, races.outputs, outputs):
+                    continue
+            except DeviceError:
+                pass
+            return self._name_the_value(launch, timeout) or next(
+                map(str, races.findings),
+                "an output depends on an unset register, unwritten local memory, a quotient by "
+                "zero, a clock or an address",
+            )
+        return ""
+
+    def _name_the_value(self, launch: Launch, timeout: float) -> str:
+        try:
+            self.run(launch, timeout=timeout, undefined_fill=None)
+        except DeviceError as error:
+            return str(error)
+        return ""
+
+
+def _unsettled(launch: Launch, fill: int) -> Launch:
+    """With other values in unset registers, clocks and quotients by zero, or other addresses."""
+    kernel = kernel_of(launch.module, launch.kernel)
+    editor = Editor(kernel.parsed)
+    for flow in kernel.flows.values():
+        editor.insert(flow.prologue_end, flow.set_unset(fill))
+        for instruction in flow.instructions:
+            if statements := list(_disturbed(instruction, fill)):
+                statements.insert(-1, kernel.parsed.statement(instruction))
+                editor.replace(instruction, statements)
+    launch = replace(launch, module=Module(editor.text(), launch.module.origin))
+    if fill != _FILLS[-1]:  # a stray address must stay one for the others
+        return launch
+    index = 1 + max((each.index for each in launch.allocations), default=0)
+    return replace(
+        launch, allocations=(Allocation(index, 0, Blob.of(bytes(8))), *launch.allocations)
+    )
+
+
+def _disturbed(instruction: Instruction, fill: int) -> Iterator[str]:
+    """Statements for before it, and then one for after it."""
+    if len(instruction.operands) < 2:
+        return
+    target, last = spell(instruction.operands[0]), spell(instruction.operands[-1])
+    kind = register_type(instruction, instruction.operands[0])
+    if _CHANGES_BY_ITSELF.match(last):
+        yield f"{guard_of(instruction)}xor.{kind} {target}, {target}, {fill};"
+    elif is_integer_division(instruction) and register_type(instruction, instruction.operands[-1]):
+        yield f".reg .pred d4r_p; setp.eq.{kind} d4r_p, {last}, 0;"
+        if instruction.guard:
+            yield f"setp.eq.and.{kind} d4r_p, {last}, 0, {spell(instruction.guard)};"
+        yield f"@d4r_p mov.{kind} {target}, {fill};"
+
+
+def differing(launch: Launch, first: Outputs, second: Outputs) -> list[Part]:
+    """The outputs that are not ignored, and whose bits differ."""
+    return [
+        part
+        for part in parts(launch)
+        if not same_bits(part.bits(part.raw(first)), part.bits(part.raw(second)))
+    ]
+
+
+def is_within_tolerance(launch: Launch, expected: Outputs, actual: Outputs) -> bool:
+    """Whether the gate would let `actual` pass for `expected`."""
+    for part in differing(launch, expected, actual):
+        if not (part.tolerance and part.element):
+            return False
+        want, got = (part.bits(part.raw(each)).reshape(-1) for each in (expected, actual))
+        metrics = measure(part.element, want, got, tolerance=part.tolerance)
+        if metrics and metrics.errors.beyond_tolerance:
+            return False
+    return True
+
+
+def starts(launch: Launch) -> Iterator[Launch]:
+    """The launch with all of its memory spelled out, so that more can be added.
+
+    A surface whose earlier contents are not known starts twice. Otherwise a store of the very
+    value that it was filled with could be lost unnoticed.
+    """
+    if launch.pad and (arena := launch.arena):
+        padded = replace(
+            arena,
+            before=Blob.of(arena.before.array.tobytes() + bytes(launch.pad)),
+            expected=None,
+            regions=(*arena.regions, Region(arena.size, arena.size + launch.pad, ignored=True)),
+        )
+        allocations = tuple(padded if each is arena else each for each in launch.allocations)
+        launch = replace(launch, allocations=allocations, pad=0)
+    for fill in (0, SECOND_FILL):
+        surfaces = tuple(
+            replace(each, before=each.before or Blob.of(bytes([fill]) * each.shape.size))
+            for each in launch.surfaces
+        )
+        yield replace(launch, surfaces=surfaces)
+        if all(each.before for each in launch.surfaces):
+            return
