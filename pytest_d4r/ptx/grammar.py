@@ -235,9 +235,9 @@ def _named(tokens: Tokens, depth: int) -> Name | Address:
         text = tokens.name()
         tokens.expect(")")
     if not is_generic and tokens.accept("["):
-        index = integer(tokens, depth)
+        index = _single(tokens, depth + 1)
         tokens.expect("]")
-        return Address(Name(text), rest=(Number(index),))
+        return Address(Name(text), rest=(index,), is_element=True)
     offset = integer(tokens, depth) if tokens.next in ("+", "-") else 0
     return Name(text, offset=offset, generic=is_generic)
 
@@ -381,18 +381,43 @@ def declare(tokens: Tokens, scope: Scope, line: int, *, several: bool = True) ->
             return declared
 
 
-def _declare_numbered(tokens: Tokens, scope: Scope, stem: Variable, earlier: int) -> list[Variable]:
-    """`name<3>` declares name0, name1 and name2."""
+def label_list(tokens: Tokens, earlier: int) -> list[str]:
+    """What follows `.branchtargets` or `.calltargets`. `L<2>` stands for L0 and L1."""
+    labels: list[str] = []
+    tokens.take()
+    while tokens.next:
+        stem = tokens.name()
+        if tokens.accept("<"):
+            labels += _numbered_names(stem, _count(tokens), earlier + len(labels))
+        else:
+            labels.append(stem)
+        if tokens.next:
+            tokens.expect(",")
+    return labels
+
+
+def _count(tokens: Tokens) -> int:
+    """The rest of `<3>`."""
     if not tokens.next[:1].isdigit():
         raise tokens.unexpected("a register count")
     count = integer(Tokens(tokens.take()))
     tokens.expect(">")
+    return count
+
+
+def _numbered_names(stem: str, count: int, earlier: int) -> list[str]:
+    if earlier + count > limits.NUMBERED_NAMES:
+        raise PtxSyntaxError(f"{stem} is past the limit of {limits.NUMBERED_NAMES:,} names")
+    return [f"{stem}{number}" for number in range(count)]
+
+
+def _declare_numbered(tokens: Tokens, scope: Scope, stem: Variable, earlier: int) -> list[Variable]:
+    """`name<3>` declares name0, name1 and name2."""
+    count = _count(tokens)
     if stem.space == "reg":
         scope.ranges[stem.name] = _within_limit(replace(stem, count=count))
         return [scope.ranges[stem.name]]
-    if earlier + count > limits.NUMBERED_NAMES:
-        raise PtxSyntaxError(f"{stem.name} is past the limit of {limits.NUMBERED_NAMES:,} names")
-    variables = [replace(stem, name=f"{stem.name}{number}") for number in range(count)]
+    variables = [replace(stem, name=name) for name in _numbered_names(stem.name, count, earlier)]
     scope.variables |= {each.name: each for each in variables}
     return variables
 

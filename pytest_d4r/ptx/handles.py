@@ -218,7 +218,7 @@ class _Tracer:
                 return source(first) | source(second)
             case [base, Number(int(step))] if kind == "add":
                 return frozenset(_moved(each, step) for each in source(base))
-            case [Address(base, offset)] if kind in ("ld", "ldu") and base:
+            case [Address(base, offset, ())] if kind in ("ld", "ldu") and base:
                 offset += position * _element_bytes(instruction)
                 places = [_moved(each, offset) for each in source(base)] or [None]
                 return frozenset().union(*(self._loaded(code, each, depth) for each in places))

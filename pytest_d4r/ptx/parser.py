@@ -16,6 +16,7 @@ from pytest_d4r.ptx.grammar import (
     call_operands,
     declare,
     integer,
+    label_list,
     operand,
     skip_brackets,
 )
@@ -354,7 +355,8 @@ def _directive(text: str, scope: Scope, label: str, line: int) -> list[Variable]
     if tokens.next in _LABEL_LISTS:
         if scope.labels.pop(label, None) is None:
             raise PtxSyntaxError(f"{tokens.next} needs a label")
-        scope.label_lists[label] = tuple(_NAME.findall(text, tokens.end))
+        earlier = sum(map(len, scope.label_lists.values())) if "<" in text else 0
+        scope.label_lists[label] = tuple(label_list(tokens, earlier))
     elif tokens.next not in _PASSED_OVER:
         declared = declare(tokens, scope, line)
         if tokens.next:

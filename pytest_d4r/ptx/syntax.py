@@ -59,6 +59,7 @@ class Address:
     base: Name | None
     offset: int = 0
     rest: "tuple[Operand, ...]" = ()  # a texture's or surface's coordinates
+    is_element: bool = False  # written `array[index]`, with the index as its `rest`
 
 
 @dataclass(frozen=True, slots=True)
@@ -217,6 +218,8 @@ def spell(operand: Operand) -> str:
         case Number(value, size):
             prefix = "0f" if size == 4 else "0d"
             return f"{prefix}{value:0{2 * size}X}"
+        case Address(Name(text), _, (index,), is_element=True):
+            return f"{text}[{spell(index)}]"
         case Address(base, offset, rest):
             head = _with_offset(base.text, offset) if base else str(offset)
             return f"[{', '.join([head, *map(spell, rest)])}]"

@@ -139,13 +139,20 @@ def test_order_passes_along_a_chain_of_warp_barriers(second_mask, is_ordered):
     assert bool(finding_in(body)) != is_ordered
 
 
-@pytest.mark.parametrize(("barrier", "is_ordered"), [("bar.sync 0;", True), ("", False)])
-def test_a_matrix_load_sees_its_own_warps_stores_but_not_anothers(barrier, is_ordered):
+@pytest.mark.parametrize(("barrier", "is_ordered"), [("bar.warp.sync -1;", True), ("", False)])
+@pytest.mark.parametrize(
+    "reader",
+    [
+        "ldmatrix.sync.aligned.m8n8.x1.shared.b16 {r8}, [r4];",
+        """mma.sync.aligned.m16n8k8.row.col.f16.f16.f16.f16 {r6, r7}, {r0, r0}, {r0}, {r0, r0};
+        ld.shared.u32 r8, [r4];""",
+    ],
+    ids=["ldmatrix", "mma"],
+)
+def test_a_matrix_instruction_orders_no_memory(reader, barrier, is_ordered):
     body = f"""{OWN_CELL} st.shared.u32 [r3], r0; {barrier}
-        and.b32 r4, r0, 7; mov.u32 r5, s; mad.lo.u32 r4, r4, 16, r5;
-        ldmatrix.sync.aligned.m8n8.x1.shared.b16 {{r8}}, [r4];"""
-    assert not finding_in(body, block=32)
-    assert bool(finding_in(body, block=64)) != is_ordered
+        and.b32 r4, r0, 7; mov.u32 r5, s; mad.lo.u32 r4, r4, 16, r5; {reader}"""
+    assert bool(finding_in(body)) != is_ordered
 
 
 def test_a_shadow_that_does_not_fit_the_memory_is_an_error():

@@ -18,6 +18,7 @@ from pytest_d4r.devices.cpu.runtime import Runtime
 from pytest_d4r.errors import DeviceError
 from pytest_d4r.model import Array, ImageShape, Launch, Sampler, Texture
 from pytest_d4r.model.launch import Window
+from pytest_d4r.ptx.syntax import align_up
 
 _FIRST_HANDLE = 0xD40000
 
@@ -179,6 +180,7 @@ Reader = Callable[[Lanes], Any]
 Writer = Callable[[Lanes, Any], None]
 
 
+_SHARED_UNIT = 128  # the bytes by which sm_80 and later give out shared memory
 # A cooperative launch passes an address in these.
 GRID_WORKSPACE = ("%envreg1", "%envreg2")
 
@@ -234,6 +236,7 @@ SPECIAL: dict[str, Reader] = {
     "%lanemask_ge": lambda lanes: ~((1 << lanes.lane) - 1),
     "%lanemask_gt": lambda lanes: ~((2 << lanes.lane) - 1),
     "%dynamic_smem_size": lambda lanes: np.array([lanes.batch.launch.shared_bytes]),
+    "%total_smem_size": lambda lanes: np.array([align_up(lanes.memory.shared_size, _SHARED_UNIT)]),
     # This device is one multiprocessor, whose clock counts instructions.
     "%smid": lambda lanes: np.array([0]),
     "%nsmid": lambda lanes: np.array([1]),

@@ -4,6 +4,7 @@ A `kind` is an operand's type as a `Rule` spells it, such as `f32`, `b16*4` or `
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -105,7 +106,7 @@ class Binder:
             if each.space in ("local", "param") and each not in layout.offsets
         ]
         start = layout.module_local_size if function.is_entry else 0
-        self.frame, self.frame_size = frame_layout(in_frame, start)
+        self.frame, self.frame_size = frame_layout(in_frame, start, layout.size_of)
         self.has_vectors = any(each.space == "reg" and _parts(each) > 1 for each in declared)
         self.reads: list[int] = []
         self.writes: list[int] = []
@@ -122,8 +123,8 @@ class Binder:
                     return operand
                 parts = tuple(Name(f"{text}.{n}") for n in range(_parts(found)))
                 return Vector(parts) if len(parts) > 1 else operand
-            case Address(base, offset, rest):
-                return Address(base, offset, tuple(map(self.expand, rest)))
+            case Address():
+                return replace(operand, rest=tuple(map(self.expand, operand.rest)))
         return operand
 
     def slot(self, text: str) -> int | None:
@@ -162,8 +163,9 @@ class Binder:
         if type(operand) is Number:
             return _literal_reader(literal(operand, kind), kind)
         if type(operand) is not Name:
-            if element := self._element(operand):  # its value is its address
-                return self.reader(element, kind)
+            if isinstance(operand, Address) and operand.is_element:  # its value is its address
+                address = self._element(operand)[1]
+                return lambda lanes: address(lanes).astype(DTYPES[kind], copy=False)
             raise Unsupported(f"{spell(operand)} is not a .{kind}")
         if not operand.is_bare or (slot := self.slot(operand.text)) is None:
             return self._derived(operand, kind)
@@ -173,14 +175,21 @@ class Binder:
             read = self._readers[slot, kind] = partial(how, slot, DTYPES[kind])
         return read
 
-    def _element(self, operand: Operand) -> Name | None:
-        """`array[index]` as `array+offset`."""
-        match operand:
-            case Address(Name(text), offset, (Number(int(index)),)):
-                array = self.scope.find(text)
-                if array and array.space != "reg":
-                    return Name(text, offset=offset + index * TYPE_BYTES[array.type] * array.vector)
-        return None
+    def _element(self, operand: Address) -> tuple[str, Reader]:
+        """The state space and the address of `array[index]`.
+
+        As ptxas has it, a register there is unsigned, and the index counts scalars even in an array
+        of vectors.
+        """
+        array = self.scope.find(operand.base.text) if operand.base else None
+        if not array or array.space == "reg":
+            raise Unsupported(f"{spell(operand)} is not an element of an array")
+        space, start = self._address_of(array.name)
+        (index,) = operand.rest
+        slot = self.slot(index.text) if isinstance(index, Name) else None
+        read = self.reader(index, f"u{8 * max(slot % SLOT_STEP, 1)}" if slot else "u64")
+        step = TYPE_BYTES[array.type]
+        return space, lambda lanes: start(lanes) + read(lanes).astype(np.uint64) * step
 
     def _derived(self, name: Name, kind: str) -> Reader:
         """`!p`, `name+offset`, a special register, or the address of a variable or function."""
@@ -263,16 +272,21 @@ class Binder:
         elif name in self._parsed.functions:
             space = ""
             address = self.layout.function_address(self._parsed.functions[name])
+        elif name.startswith("%"):
+            raise Unsupported(
+                f"{name} is not declared, nor a special register that this device has"
+            )
         else:
             raise Unsupported(f"{name} is not declared")
         value = np.array([address], np.uint64)
         return space, lambda lanes: value
 
     def _place(self, operand: Operand, space: str) -> Reader:
-        if not isinstance(operand, Address):
+        if not isinstance(operand, Address) or (operand.rest and not operand.is_element):
             raise Unsupported(f"{spell(operand)} is not an address")
+        if operand.is_element:
+            return partial(_place_at, *self._element(operand), 0)
         name = operand.base
-        offset = operand.offset
         if name and (slot := self.slot(name.text)) is not None:
             base = self.reader(name, f"u{8 * max(slot % SLOT_STEP, 1)}")
             if space == "param" and not self.function.is_entry:
@@ -281,11 +295,7 @@ class Binder:
             space, base = self._address_of(name.text)
         else:
             base = self.reader(Number(0), "u64")
-        if operand.rest:
-            if not (element := self._element(operand)):
-                raise Unsupported(f"{spell(operand)} is not an address")
-            offset = element.offset
-        return partial(_place_at, space, base, offset)
+        return partial(_place_at, space, base, operand.offset)
 
 
 def _parts(variable: Variable) -> int:

@@ -19,6 +19,7 @@ from pytest_d4r.devices.cpu.flow import (
     Switch,
     WayOut,
 )
+from pytest_d4r.devices.cpu.layout import is_variadic
 from pytest_d4r.devices.cpu.memory import as_records
 from pytest_d4r.devices.cpu.rules import DTYPES, Opcode, Unsupported
 from pytest_d4r.devices.cpu.runtime import BUILTINS, Builtin
@@ -106,6 +107,8 @@ def _call(
             )
         if not callee.body_span:
             raise Unsupported(f"{name} is not defined in this module")
+        if len(arguments) == len(callee.parameters) - 1 and is_variadic(callee.parameters[-1]):
+            arguments += (Number(0),)  # a call that has no further arguments may leave it out
         if (len(callee.parameters), len(callee.results)) != (len(arguments), len(results)):
             raise Unsupported(f"{name} is declared with other parameters")
         types = [parameter.type for parameter in callee.parameters]
@@ -143,7 +146,9 @@ def _as_words(rows: Array) -> Array:
 def _in_frame(operand: Operand, binder: Binder) -> tuple[int, int] | None:
     """The offset and the size of an operand that lies in the function's frame."""
     variable = binder.scope.find(operand.text) if isinstance(operand, Name) else None
-    return (binder.frame[variable], variable.size) if variable in binder.frame else None
+    if variable not in binder.frame:
+        return None
+    return binder.frame[variable], binder.layout.size_of(variable)
 
 
 def _registers(operand: Operand, binder: Binder) -> tuple[Vector, str]:

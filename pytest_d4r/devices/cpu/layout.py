@@ -5,8 +5,9 @@ stray address still tells which allocation it came from.
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cached_property
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from pytest_d4r.devices.cpu.rules import Unsupported, initial_bits
 from pytest_d4r.errors import DeviceError
 from pytest_d4r.model import Array
 from pytest_d4r.ptx.parser import ParsedModule
+from pytest_d4r.ptx.rewrite import reachable
 from pytest_d4r.ptx.syntax import TYPE_BYTES, Function, Name, Variable, align_up, spell
 from pytest_d4r.support.cxx import demangle
 from pytest_d4r.support.text import counted
@@ -47,6 +49,7 @@ class Layout:
 
     def __init__(self, parsed: ParsedModule, entry: Function) -> None:
         self._parsed = parsed
+        self._entry = entry
         self.functions: dict[int, Function] = {}  # those whose address is taken
         self.is_cooperative = False  # whether its blocks can wait for each other
         self.globals: list[Variable] = []
@@ -69,6 +72,18 @@ class Layout:
     @property
     def dynamic_address(self) -> int:
         return (len(self.shared_parts) << SHARED_BITS) + self.dynamic_start
+
+    def size_of(self, variable: Variable) -> int:
+        """In a frame. The `name[]` of a variadic function has room for any call's argument."""
+        return self._largest_argument if is_variadic(variable) else variable.size
+
+    @cached_property
+    def _largest_argument(self) -> int:
+        bodies = map(self._parsed.body, reachable(self._parsed, self._entry.name))
+        declared = (
+            each for body in bodies for scope in body.scopes for each in scope.variables.values()
+        )
+        return max(each.size for each in declared if each.space == "param")
 
     def is_dynamic(self, variable: Variable) -> bool:
         """Whether the launch gives its size. Asking aligns dynamic shared memory for it."""
@@ -154,6 +169,10 @@ class Layout:
         return (address + name.offset) >> (8 * (name.byte or 0))
 
 
+def is_variadic(parameter: Variable) -> bool:
+    return parameter.space == "param" and not parameter.count
+
+
 def _plain_name(symbol: str) -> str:
     """A `__shared__` variable's symbol holds its function's signature, which an edit may change."""
     return demangle(symbol).rpartition("::")[2]
@@ -164,13 +183,17 @@ def _decimal_bytes(variable: Variable) -> Array:
     return numbers.astype(f"u{TYPE_BYTES[variable.type]}").view(np.uint8)
 
 
-def frame_layout(variables: Iterable[Variable], start: int = 0) -> tuple[dict[Variable, int], int]:
+def frame_layout(
+    variables: Iterable[Variable],
+    start: int = 0,
+    size_of: Callable[[Variable], int] = attrgetter("size"),
+) -> tuple[dict[Variable, int], int]:
     """Offsets of a function's local variables and call parameters, and their total size."""
     offsets = {}
     end = start
     for variable in variables:
         offsets[variable] = align_up(end, variable.align)
-        end = offsets[variable] + variable.size
+        end = offsets[variable] + size_of(variable)
     return offsets, end
 
 

@@ -122,16 +122,10 @@ def _apply(rule: Rule, lanes: Lanes, operands: list[Any]) -> Any:
     races = lanes.memory.races
     if races and rule.kind is RuleKind.MEMBERS:
         _check_membership(races, lanes, lanes.spread(operands[-1]))
-    # A shuffle or a vote orders no memory. `bar.warp.sync`, which has no result, does.
+    # Of the warp instructions, only `bar.warp.sync` orders memory. It alone has no result.
     if races and rule.kind is RuleKind.MEMBERS and not rule.result:
         races.ordering.sync_warps(lanes, operands[-1])
-    if not races or rule.kind is not RuleKind.WARP:
-        return rule.function(lanes, *operands)
-    # The warp as a whole loads or stores a matrix, so no one lane can be named for an element.
-    races.ordering.sync_warps(lanes, None)
-    result = rule.function(lanes, *operands)
-    races.ordering.sync_warps(lanes, None)
-    return result
+    return rule.function(lanes, *operands)
 
 
 def run_together(lanes: Lanes, collective: Collective) -> None:

@@ -26,6 +26,7 @@ from pytest_d4r.support.text import decode_text
 _MODULE_FILE = re.compile(r"\.(ptx|fatbin|dll|exe|pyd|so(\.\d+)*)$", re.IGNORECASE)
 _TARGET = re.compile(r"^\s*\.target\s+sm_(\d{1,4})", re.MULTILINE)
 _EXTRACTED = re.compile(r"(dlss-\d{4,})-\d{2,}\.ptx")
+_ARCHIVE_HEAD = b"!<arch>\n"
 _BINARY_HEADS = (*BINARY_HEADS, MAGIC)
 _PTX_HEAD = re.compile(rb"\.version\s+\d+\.\d+\s+(?://[^\n\0]*\s+)*\.target\s+\w[^\0]*")
 _COMMENT_LINES = re.compile(rb"(?://[^\n]*\n|\s)*")
@@ -110,6 +111,8 @@ def ptx_module(data: bytes, origin: str) -> Module:
 
 
 def parse_binary(data: bytes, origin: str) -> Binary:
+    if data.startswith(_ARCHIVE_HEAD) and _is_text(data):
+        raise InputError(f"{origin} is an archive of text files. Unpack it with `ar x`.")
     if _is_text(data):
         return _text_file(data, origin)
     fatbins = list(find_fatbins(data))

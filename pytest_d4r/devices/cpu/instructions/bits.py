@@ -10,6 +10,7 @@ from pytest_d4r.devices.cpu.rules import (
     Opcode,
     Operation,
     Rule,
+    repeated,
     select,
 )
 from pytest_d4r.model import Array
@@ -211,12 +212,25 @@ def _permutation(op: Opcode) -> Rule:
     return Rule(name, "b32 b32 b32", _permute)
 
 
+def _logic_of_three(op: Opcode) -> Rule:
+    """With `.and` or `.or`, it also joins `d != 0` to a predicate."""
+    name = op.choose(("b32",))
+    if not (how := op.choose(("and", "or"), "")):
+        return Rule(name, repeated(name, 4), _truth_table)
+
+    def with_predicate(*operands: Array) -> tuple[Array, Array]:
+        word = _truth_table(*operands[:-1])
+        return word, REDUCTIONS[how](word != 0, operands[-1])
+
+    return Rule(f"{name}|pred", f"{repeated(name, 4)} pred", with_predicate)
+
+
 DECODERS: dict[str, Decoder] = {
     **dict.fromkeys(("and", "or", "xor", "not", "cnot"), _logic),
     **dict.fromkeys(("shl", "shr"), _shift),
     **dict.fromkeys(("popc", "clz", "brev"), _count),
     **dict.fromkeys(("bfe", "bfi"), _field),
-    "lop3": lambda op: Rule(op.choose(("b32",)), "b32 b32 b32 b32", _truth_table),
+    "lop3": _logic_of_three,
     "fns": lambda op: Rule(op.choose(("b32",)), "b32 u32 s32", _nth_set_bit),
     "shf": _funnel,
     "bfind": _find,

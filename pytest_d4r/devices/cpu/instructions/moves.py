@@ -232,10 +232,16 @@ def _profiler_event(op: Opcode) -> Rule:
 
 
 def _cache_policy(op: Opcode) -> Rule:
-    op.choose(("fractional",))
+    """A policy is only a hint, so any value will do."""
+    how = op.choose(("fractional", "range", "cvt"))
+    op.ignore("L2")
     take_hints(op)
-    fraction = "f32" if len(op.shapes) == 2 else ""
-    return Rule(op.choose(("b64",)), fraction, lambda *_: np.zeros(1, np.uint64))
+    operands = {
+        "fractional": "f32" if len(op.shapes) == 2 else "",
+        "range": f"[{take_space(op)}] u32 u32",
+        "cvt": "b64",
+    }
+    return Rule(op.choose(("b64",)), operands[how], lambda *_: np.zeros(1, np.uint64))
 
 
 def _trap(lanes: Lanes) -> None:

@@ -101,8 +101,8 @@ class Ordering:
             self._at_barriers.pop(barrier, None)
         self._share_acquisitions(warps // self._block_warps, self._batch.block_lanes)
 
-    def sync_warps(self, lanes: LaneSet, members: Array | None) -> None:
-        if members is None or (members == WHOLE_WARP).all():
+    def sync_warps(self, lanes: LaneSet, members: Array) -> None:
+        if (members == WHOLE_WARP).all():
             firsts = lanes.ids[::WARP] if lanes.are_whole_warps else lanes.ids
             self._sync_whole_warps(firsts // WARP)
             return
