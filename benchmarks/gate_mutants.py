@@ -208,9 +208,10 @@ class Bench:
         names = set().union(*(self.reached[file, line] for line in mutant.lines))
         if not names:
             names = set().union(*(each for at, each in self.reached.items() if at[0] == file))
-        names = names or set(self.seconds)  # for a file that has only declarations
         likely = [name for name in self.killers[file, mutant.function] if name in names]
-        return list(dict.fromkeys([*likely[:4], *in_turns(names, self.seconds)]))
+        # Any test may see a declaration, with no call into its file.
+        others = [] if mutant.function else in_turns(self.seconds, self.seconds)
+        return list(dict.fromkeys([*likely[:4], *in_turns(names, self.seconds), *others]))
 
     def plant(self, mutant):
         code = compile(mutant.source, str(mutant.path), "exec")

@@ -19,8 +19,7 @@ def after_blessing(
     if rules.bless is Bless.NEVER or (rules.bless is Bless.NEW and stored):
         return None, ()
     # A gate needs no envelope for a launch that it passes.
-    is_gated = evidence.baseline and not evidence.baseline.fault
-    if not (stored or has_moved_away) and (is_gated or not comparison.unallowed):
+    if not (stored or has_moved_away) and (evidence.is_gated or not comparison.unallowed):
         return None, ()
     if comparison.is_empty and not has_moved_away:
         return None, ()
@@ -49,7 +48,7 @@ def beyond_tolerance(comparison: Comparison) -> tuple[str, ...]:
 
 def _masks(evidence: Evidence) -> dict[str, str]:
     """Only a gate sees dropped stores of zeros, so any other run keeps what a gate pinned."""
-    if evidence.baseline and not evidence.baseline.fault:
+    if evidence.is_gated:
         return {each.key: each.mask for each in evidence.movements if each.dropped}
     return dict(evidence.envelope.masks) if evidence.envelope else {}
 

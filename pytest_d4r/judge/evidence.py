@@ -121,3 +121,8 @@ class Evidence:
     envelope_name: str | None = None  # empty if no file can be its own; None if none was sought
     known: KnownFailure | None = None
     rules: Rules = field(default_factory=Rules)
+
+    @property
+    def is_gated(self) -> bool:
+        """Whether a baseline gave outputs to compare with."""
+        return bool(self.baseline and not self.baseline.fault)

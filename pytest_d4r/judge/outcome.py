@@ -149,7 +149,7 @@ def _is_needless(envelope: Envelope, comparison: Comparison, evidence: Evidence)
     if envelope.outputs:
         return not comparison.unallowed
     # Only a gate can tell whether the texels of a pinned mask still go unwritten.
-    return bool(envelope.masks and evidence.baseline and not has_moved_away(evidence.movements))
+    return bool(envelope.masks and evidence.is_gated and not has_moved_away(evidence.movements))
 
 
 def _against_capture(comparison: Comparison, envelope: Envelope | None) -> Verdict:

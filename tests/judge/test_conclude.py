@@ -8,7 +8,7 @@ import pytest
 
 from pytest_d4r.judge.conclude import Asked, Ending, conclude
 from pytest_d4r.judge.differences import MovementResult, OutputResult
-from pytest_d4r.judge.result import Direction, Outcome, Result, State, in_order, joined
+from pytest_d4r.judge.result import Direction, Outcome, Result, State, Step, in_order, joined
 
 
 def result(name="a", outcome="passed", verdict=None, state="identical", direction="", **fields):
@@ -102,6 +102,19 @@ ROWS = {
     ),
     "a launch that its test skipped": row(1, LAUNCHES, [GOOD, SKIPPED], [UNCHECKED], wanted=BOTH),
     "a skipped launch that was not asked about": row(0, LAUNCHES, [GOOD, SKIPPED], wanted=("a",)),
+    "an own check that failed": row(
+        1, LAUNCHES, [GOOD, replace(OWN_CHECK, outcome=Outcome.FAIL)], wanted=BOTH
+    ),
+    "launches of the ini file, all skipped": row(
+        1, Asked(), [SKIPPED], [UNCHECKED, NONE_COMPARED], wanted=("b",)
+    ),
+    "verdicts asked for, and no result": row(1, VERDICTS, [], [NONE_COMPARED], selected=2),
+    "a call in place of a launch": row(
+        1, LAUNCHES, [CALL], ["did not run: c", NONE_COMPARED], wanted=("c",)
+    ),
+    "verdicts asked for, of a call and a launch": row(
+        1, VERDICTS, [OWN_CALL, result("b", "xfailed", state="error")], [NONE_COMPARED]
+    ),
     "a launch with no result": row(1, LAUNCHES, [GOOD], ["1 launch did not run: b"], wanted=BOTH),
     "a launch with a result in another setup alone": row(
         1, LAUNCHES, [replace(GOOD, setup="x")], ["did not run: a-y"], wanted=("a-x", "a-y")
@@ -125,7 +138,7 @@ ROWS = {
         0, COMPILE, [replace(REFUSED, totals=KERNELS)], remarks=NO_RUN
     ),
     "no kernel in common": row(
-        1, COMPILE, [replace(COMPILED, totals={"kernels": 0})], ["no kernel in common"], NO_RUN
+        1, COMPILE, [replace(COMPILED, totals={}), REFUSED], ["no kernel in common"], NO_RUN
     ),
     "one target compiled nothing": row(
         1, COMPILE, [COMPILED, replace(REFUSED, profile="typo")], ["compiled for typo"], NO_RUN
@@ -178,7 +191,14 @@ FAILED_ASSERT = replace(OWN_CHECK, outcome=Outcome.FAIL, tag="its own", reasons=
 
 @pytest.mark.parametrize(
     ("kept", "other"),
-    [(BAD, GOOD), (BAD, FAILED_ASSERT), (GOOD, OWN_CHECK), (OWN_CHECK, UNREAD), (GOOD, SKIPPED)],
+    [
+        (BAD, GOOD),
+        (BAD, FAILED_ASSERT),
+        (BAD, replace(GOOD, outcome=Outcome.FAIL)),
+        (GOOD, OWN_CHECK),
+        (OWN_CHECK, UNREAD),
+        (GOOD, SKIPPED),
+    ],
 )
 @pytest.mark.parametrize("names", ["xy", "yx"])
 def test_two_tests_of_a_launch_give_the_same_result_in_any_order(kept, other, names):
@@ -205,6 +225,34 @@ def test_a_result_survives_the_way_from_a_worker():
     moved = MovementResult("k", "t", rose=1, fell=2, level=3, unranked=4, dropped=5, place="here")
     sent = result(outputs=(output(3),), baseline_outputs=(output(4),), movements=(moved,))
     assert msgspec.convert(json.loads(json.dumps(msgspec.to_builtins(sent))), Result) == sent
+
+
+def test_a_key_that_an_older_report_lacks_claims_nothing():
+    named = {"id": "a", "source": "", "kernel": "k", "sequence": 1, "profile": "cpu", "rerun": ""}
+    defaults = [
+        ("", "setup test outcome verdict state direction tag target"),
+        ((), "reasons notes outputs baseline_outputs movements limits code"),
+        ({}, "totals baseline_totals"),
+        (0, "calls compile_seconds kernel_seconds"),
+        (False, "is_edited is_native"),
+        (None, "pin envelope baseline_kernel_seconds median_kernel_seconds"),
+        (None, "baseline_compile_seconds"),
+        (True, "is_checked"),
+        ("compare", "step"),
+    ]
+    wanted = {key: value for value, keys in defaults for key in keys.split()}
+    read = msgspec.convert(named, Result)
+    assert {key: getattr(read, key) for key in wanted} == wanted
+
+
+def test_the_words_of_a_report_are_the_documented_ones():
+    states = (
+        "error unproven unjudged flaky regressed drifted within allowed empty identical compiled"
+    )
+    directions = "further,mixed,new error,slower,grew,not compared,closer,changed,same"
+    assert list(State) == ["", *states.split()]
+    assert list(Direction) == ["", *directions.split(",")]
+    assert list(Step) == ["read", "compile", "launch", "compare"]
 
 
 def test_results_can_be_put_in_the_order_of_their_captures():

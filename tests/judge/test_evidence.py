@@ -15,7 +15,7 @@ from pytest_d4r.errors import (
     UnprovenError,
 )
 from pytest_d4r.judge.evidence import Evidence, Fault, KnownFailure, Trial
-from pytest_d4r.judge.known_failures import KnownFailures, parse_entry, pin_of, pin_to_plain
+from pytest_d4r.judge.known_failures import KIND, KnownFailures, parse_entry, pin_of, pin_to_plain
 from pytest_d4r.judge.outcome import outcome
 from pytest_d4r.judge.result import State, Step
 from pytest_d4r.model import Outputs
@@ -75,7 +75,14 @@ def test_a_kind_keeps_what_tells_one_fault_from_another(error, kind):
 def test_a_kind_does_not_depend_on_folders_with_spaces_in_their_names():
     error = InputError("/x y/z w/log is cut off")
     assert Fault.of(error, ["", "/x y", "/x y/z w"]).kind == "input: FILE is cut off"
+    assert Fault.of(InputError("/a/x y/b"), ["/a/x y", "x"]).kind == "input: FILE"
     assert Fault.of(InputError("a b is cut off"), ["a b"]).kind == "input: FILE is cut off"
+
+
+def test_evidence_of_a_replay_alone_is_judged_by_the_default_rules():
+    evidence = Evidence(WRONG.candidate)
+    assert (evidence.notes, evidence.envelope_name) == ((), None)
+    assert (outcome(evidence).outcome, outcome(evidence).blessed) == ("failed", None)
 
 
 def test_a_trial_takes_its_least_time_or_else_that_of_its_replay():
@@ -132,6 +139,7 @@ def test_a_profiles_own_table_comes_before_any_pattern():
     assert known.tables_for("cuda") == ["c*"]
     assert [known.find("cpu", name).reason for name in "ab"] == ["own", "any"]
     assert known.find("cpu", "c") is None
+    assert KIND == "known-failures"
     assert listed("version = 3\nkind = 'known-failures'").profiles == {}
 
 
@@ -141,7 +149,11 @@ def test_a_profiles_own_table_comes_before_any_pattern():
         ("version = 4", ": version: 4 is newer"),
         ("profiles", " is not valid TOML"),
         ("profile = 1", ": profile: unknown key"),
-        ("profiles.cpu.a.verdict = 'within'", ": profiles.cpu.a.verdict: unknown value"),
+        (
+            "profiles.cpu.a = { verdict = 'Regressed', count = 0 }",
+            ": profiles.cpu.a.verdict: unknown",
+        ),
+        ("profiles.cpu.a = { count = 0 }", ": profiles.cpu.a.verdict: missing"),
         ("profiles.cpu.a = { verdict = 'error', count = 0 }", ": profiles.cpu.a.count: unknown"),
         ("profiles.cpu.a = { verdict = 'regressed' }", ": profiles.cpu.a.count: missing"),
     ],

@@ -103,7 +103,11 @@ AGAINST_THE_CAPTURE = {
         "skipped, empty", scene=IDLE, says=["nothing is proved: the expected"]
     ),
     "a stray store where none was": row("failed, regressed", off(1), scene=IDLE, says=[DIFFERS]),
-    "one ULP": row("failed, regressed", off(1), says=[DIFFERS]),
+    "one ULP": row("failed, regressed", off(1), says=[f"1 of 4 elements differs{DIFFERS}"]),
+    "two outputs": row(
+        "failed, regressed", off(1) * 2, scene=TWO, says=["2 of 8 elements differ "]
+    ),
+    "a dropped store": row("failed, regressed", DROPS_A_NINE, scene=SURFACE, says=["unwritten"]),
     "inside a tolerance": row("passed, allowed", off(2), scene=TOLERANT, strict=True),
     "beyond a tolerance": row("failed, regressed", off(3), scene=TOLERANT, says=[BEYOND]),
     "the blessed bits": row("passed, within", off(4), blessed=off(4), strict=True),
@@ -394,6 +398,17 @@ WHILE_BLESSING = {
     "no type, and the only byte differs": blessing(
         REFUSED, [[9]], scene=Scene([Span(None, [1])]), says=["1 changed byte differs, and", FORCE]
     ),
+    "a difference, where the baseline refuses": blessing(
+        "passed, within, closer", off(4), REFUSING, says=[BASELINE_FAILED], stores=True
+    ),
+    "a pinned mask is kept where the baseline refuses": blessing(
+        "passed, identical, closer",
+        DROPS_A_ZERO,
+        REFUSING,
+        scene=SURFACE,
+        blessed=DROPS_A_ZERO,
+        says=[BASELINE_FAILED],
+    ),
     "what a gate passes": blessing("passed, regressed, closer", off(4), off(5)),
     "what a gate passes, with an envelope": blessing(
         "passed, within, closer", off(4), off(5), blessed=off(5), stores=True
@@ -503,6 +518,28 @@ WITH_A_KNOWN_FAILURE = {
     "the listed race, and wrong outputs": row(
         "failed, regressed", off(1), race=RACE, listed=A_RACE, says=[DIFFERS], notes=["known race"]
     ),
+    "another race": row(
+        "failed, error, , not as known",
+        off(1),
+        race=replace(RACE, kind="race: store+store"),
+        listed=A_RACE,
+        says=[OTHERWISE, "and is `race: store+store`", "it races"],
+    ),
+    "the listed race, and outputs to bless": blessing(
+        "xfailed, error, , known",
+        off(1),
+        race=RACE,
+        listed=A_RACE,
+        says=[KNOWN, "it races"],
+        stores=True,
+    ),
+    "not the listed error, where the baseline fails alike": row(
+        "xfailed, error, not compared",
+        REFUSAL,
+        REFUSING,
+        listed=A_CRASH,
+        says=["refused", BASELINE_FAILED],
+    ),
     "mended": row("failed, identical, , listed as failing", listed=off(4), says=[STALE]),
     "nothing is proved": row("skipped, empty", scene=IDLE, listed=ANYTHING, says=["nothing"]),
     "mended, in a gate": row(
@@ -539,6 +576,13 @@ A_AND_B = {"a": kernel(), "b": kernel()}
 NO_OPCODE = REFUSING.fault
 COMPILE_ONLY = {
     "it compiles": compiling("passed, compiled", A),
+    "the baseline gave no code": (
+        ("passed", "compiled", "closer", ""),
+        [BASELINE_FAILED],
+        (),
+        False,
+        lambda: Evidence(Trial(loaded=LoadedModule(None, code=A)), REFUSING),
+    ),
     "it has no kernel": compiling("skipped, empty", {}, says=["it has no kernel"]),
     "it does not compile": compiling("failed, error", {}, fault=REFUSAL, says=["it is refused"]),
     "the same code": compiling("passed, compiled, same", A, A, max_growth=1),
