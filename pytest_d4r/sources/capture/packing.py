@@ -23,6 +23,7 @@ from pytest_d4r.sources.capture.store import PACK_NAME, FolderStore, Store, read
 from pytest_d4r.sources.pack.layout import LARGEST_FILE
 from pytest_d4r.sources.pack.reader import PackStore
 from pytest_d4r.sources.pack.writer import PackWriter
+from pytest_d4r.support import limits
 from pytest_d4r.support.files import cannot_write, reason, staged_folder
 from pytest_d4r.support.outputs import MARKER
 from pytest_d4r.support.sharing import without_paths, without_source_paths
@@ -165,12 +166,12 @@ def _unpack_file(store: PackStore, name: str, folder: Path) -> None:
         return
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("xb") as stream:  # two names may be one where case does not count
-        for block in _blob(store, name).blocks():
+        for block in _blob(store, name, LARGEST_FILE).blocks():
             stream.write(block.data)
 
 
-def _blob(store: Store, name: str) -> Blob:
-    if (blob := store.blob(name, LARGEST_FILE)) is None:
+def _blob(store: Store, name: str, limit: int = limits.ALLOCATION_BYTES) -> Blob:
+    if (blob := store.blob(name, limit)) is None:
         raise InputError(f"{store.place(name)} was just removed")
     return blob
 
