@@ -144,7 +144,7 @@ def _left_out(store: Store, kept: Sequence[str]) -> list[str]:
 
 def unpack(store: PackStore, folder: Path) -> Totals:
     names = [name for name in store.files if not name.endswith("/")]
-    size = sum(_blob(store, name).size for name in names)
+    size = sum(_blob(store, name, LARGEST_FILE).size for name in names)
     with _new_folder(folder) as scratch:
         if size > (free := shutil.disk_usage(scratch).free):
             raise UsageError(
