@@ -1,4 +1,7 @@
-"""NVIDIA's answers. Each follows from the PTX ISA, but the reciprocal, which is an H200's."""
+"""NVIDIA's answers. They follow from the PTX ISA, but for the reciprocal and the textures.
+
+Those are what an H100 or an H200 gave in the conformance capture.
+"""
 
 
 def f64_subnormal():
@@ -54,3 +57,33 @@ def coarse_reciprocal():
 def half_warp_ballot():
     """A lane outside the member mask counts as 0."""
     return {"votes": [0x0000FFFF] * 16 + [0xFFFF0000] * 16}
+
+
+def f16_subnormal():
+    """The least subnormal is not zero."""
+    return {"d32": [0]}
+
+
+def directed_root():
+    """The root of 3.125 lies just above 0x3fe24630, and is rounded up."""
+    return {"d32": [0x3FE24631]}
+
+
+def atomic_subnormal():
+    """In global memory, this addition flushes its operands and its result."""
+    return {"total": [0]}
+
+
+def integer_coordinates():
+    """An integer coordinate outside the texture gives 0, whatever the address mode."""
+    return {"outside": [0]}
+
+
+def absent_alpha():
+    """A channel that the texture lacks reads as 0, the fourth too."""
+    return {"alpha": [0]}
+
+
+def null_texture():
+    """The handle 0 reads as 0."""
+    return {"texel": [0]}

@@ -37,6 +37,9 @@ def test_forms_that_upstream_does_not_compile_are_known(replay):
     replay(CONFORMANCE, "--d4r-known-failures=upstream-zluda", "-k", forms).expect(0, "3 xfailed")
 
 
-def test_the_findings_still_hold(replay):
+def test_the_findings_still_hold(replay, target):
     done = replay(f"--d4r-recipe={ROOT / 'suites' / 'zluda-findings'}").expect(1)
-    assert set(done.states.values()) == {"regressed"}
+    states = {each["kernel"]: each["state"] for each in done.report["results"]}
+    assert states.pop("null_texture") == "error"
+    assert states.pop("atomic_subnormal") == ("regressed" if target == "gfx1201" else "identical")
+    assert set(states.values()) == {"regressed"}
