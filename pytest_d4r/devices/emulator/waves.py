@@ -9,12 +9,12 @@ No array is changed once a register holds it. A write makes a new one, so a move
 and an instruction may write a register that it has just read.
 """
 
+import struct
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from pytest_d4r.devices.emulator import decoder
@@ -30,7 +30,6 @@ SHARED_APERTURE = 0x0001_0000
 PRIVATE_APERTURE = 0x0002_0000
 _APERTURES = {decoder.SHARED_BASE: SHARED_APERTURE, decoder.PRIVATE_BASE: PRIVATE_APERTURE}
 _REGISTERS = 512
-_FLOATS: dict[str, Any] = {"f16": np.float16, "bf16": ml_dtypes.bfloat16, "f64": np.float64}
 
 
 class Waves:
@@ -241,8 +240,9 @@ def _constant(operand: Operand) -> Array | None:
     if code in decoder.INLINE_INTEGERS:
         value = decoder.INLINE_INTEGERS[code]
     elif code in decoder.INLINE_FLOATS:
-        real = np.array(decoder.INLINE_FLOATS[code], _FLOATS.get("f64" if is_wide else type_, "f4"))
-        value = int.from_bytes(real.tobytes(), "little")
+        layout = "<d" if is_wide else "<e" if type_ == "f16" else "<f"
+        value = int.from_bytes(struct.pack(layout, decoder.INLINE_FLOATS[code]), "little")
+        value >>= 16 * (type_ == "bf16")
     elif code == decoder.LITERAL:
         value = operand.literal
         if type_ == "f64":
