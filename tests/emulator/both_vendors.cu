@@ -279,6 +279,9 @@ INLINE void with_atomics(Rows& rows, Words w) {
     barrier();
     ATOMICS(totals) ATOMICS(w.counters)
     __atomic_fetch_xor(w.counters + 80, __atomic_fetch_add(w.counters + 81, 3, 0), 0);
+    u32 seen = 0, factor = w.c | 1;
+    while (w.local % 16 == 0 &&
+           !__atomic_compare_exchange_n(w.counters + 82, &seen, (seen + 1) * factor - 1, false, 0, 0));
     barrier();
     PUT(totals[w.local % 76]);
     *rows.next = w.a;

@@ -162,6 +162,15 @@ def test_batches_dynamic_lds_and_module_variables(target, monkeypatch):
     assert gpu.memory.view(variable.address, variable.size).view(np.uint32).tolist() == [42]
 
 
+def test_a_variable_may_hold_the_address_of_another():
+    data = ".data\n.globl at\n.type at,@object\n.size at,8\nat: .quad {}+4\n.text"
+    gpu = Gpu(assemble("gfx1100", {"k": data.format("at")}), "gfx1100")
+    address = gpu.code_object.variables["at"].address
+    assert gpu.memory.view(address, 8).view(np.uint64).tolist() == [address + 4]
+    with pytest.raises(CodeObjectError, match="does not define elsewhere"):
+        Gpu(assemble("gfx1100", {"k": data.format("elsewhere")}), "gfx1100")
+
+
 def test_more_lds_than_the_gpu_has_is_refused():
     with pytest.raises(CodeObjectError, match="asks for 65,600 bytes of LDS"):
         gpu().run("store", words(32), shared_bytes=1 << 16)

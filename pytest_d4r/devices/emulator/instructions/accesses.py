@@ -7,6 +7,7 @@ past the end of LDS or scratch go by. Here that is a fault, as it is on an NVIDI
 
 import re
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 
@@ -35,8 +36,6 @@ _SCALAR_READ_AHEAD = 64  # LLVM widens an aligned scalar load, up to this many b
 _ATOMICS: dict[str, Function] = {
     "swap": lambda old, a: a,
     "storexchg": lambda old, a: a,
-    "cmpswap": lambda old, a, expected: np.where(old == expected, a, old),
-    "cmpstore": lambda old, a, expected: np.where(old == expected, a, old),
     "add": np.add,
     "sub": np.subtract,
     "rsub": lambda old, a: a - old,
@@ -294,7 +293,8 @@ def _atomic_function(instruction: Instruction, mode: int) -> Function:
 def _atomic(instruction: Instruction, mode: int) -> Step:
     size = data_bits(instruction.name) // 8
     dtype = f"{'i' if re.search('_i(32|64)', instruction.name) else 'u'}{size}"
-    function = _atomic_function(instruction, mode)
+    compares = "cmp" in instruction.name
+    apply = _swap_if_equal if compares else partial(_in_turn, _atomic_function(instruction, mode))
     (locate,), registers = _locators(instruction, size), _stored(instruction)
 
     def run(waves: Waves) -> None:
@@ -308,7 +308,7 @@ def _atomic(instruction: Instruction, mode: int) -> Step:
                 lane = np.arange(len(olds))[span.lanes][(span.offsets % size).argmax()]
                 raise MemoryFault(f"an atomic that is not aligned to its {size} bytes", int(lane))
             given = [operand.view(dtype)[span.lanes] for operand in operands]
-            olds[span.lanes] = _in_turn(elements, index, function, given)
+            olds[span.lanes] = apply(elements, index, given)
         for destination in instruction.destinations:
             words = split(olds) if size == 8 else (olds.view(np.uint32),)
             for code, word in zip(codes(destination), words, strict=True):
@@ -317,7 +317,21 @@ def _atomic(instruction: Instruction, mode: int) -> Step:
     return run
 
 
-def _in_turn(elements: Array, index: Array, function: Function, operands: list[Array]) -> Array:
+def _swap_if_equal(elements: Array, index: Array, operands: list[Array]) -> Array:
+    """Lanes that change nothing go first, so many lanes at one address take few rounds."""
+    new, expected = operands
+    olds = np.empty(len(index), elements.dtype)
+    waiting = np.arange(len(index))
+    while len(waiting):
+        old = olds[waiting] = elements[index[waiting]]
+        waiting = waiting[(old == expected[waiting]) & (old != new[waiting])]
+        places, firsts = np.unique(index[waiting], return_index=True)
+        elements[places] = new[waiting[firsts]]
+        waiting = np.delete(waiting, firsts)
+    return olds
+
+
+def _in_turn(function: Function, elements: Array, index: Array, operands: list[Array]) -> Array:
     """Applies the lanes at each address in their order, and gives what each found there."""
     order = np.argsort(index, kind="stable")
     index, operands = index[order], [operand[order] for operand in operands]
