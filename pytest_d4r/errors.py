@@ -54,7 +54,7 @@ class OutOfMemoryError(DeviceError):
 
 
 class TimeLimitError(DeviceError):
-    """A driver was stopped. The kernel may never end, or just be slow."""
+    """A device was stopped. The kernel may never end, or just be slow."""
 
 
 class RaceError(DeviceError):

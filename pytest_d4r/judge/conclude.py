@@ -9,7 +9,7 @@ own outcome excuses any other.
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from pytest_d4r.judge.result import Direction, Outcome, Result, State
+from pytest_d4r.judge.result import Outcome, Result, State
 from pytest_d4r.support.text import counted, listing
 
 # pytest's exit statuses.
@@ -26,7 +26,7 @@ class Asked:
     anything: str = ""  # some test must use a fixture of ours
     comparison: str = ""  # some launch or call must be checked, if only by the user's own test
     verdicts: str = ""  # and a test's own check will not do
-    gate: bool = False  # nor will it for any other launch or call
+    gate: bool = False  # nor will it for any other launch
     compile_only: bool = False
     edit: str = ""  # some checked launch or call must run the edited module
     validation: str = ""  # some compared launch must run a native object
@@ -76,7 +76,7 @@ def _problems(asked: Asked, results: Sequence[Result], ending: Ending) -> Iterat
     yield from _unchecked(asked, results, ending)
     if unproven := _nothing_proved(asked, results, ending):
         yield unproven
-    elif not ending.is_shard:
+    elif results and not ending.is_shard:
         yield from _unused(asked, results)
 
 
@@ -87,10 +87,12 @@ def _unchecked(asked: Asked, results: Sequence[Result], ending: Ending) -> Itera
             f"{counted(len(absent), 'launch')} did not run: {_names(absent)}. Run them all: only "
             "-k, --deselect, a test's id and our own options may leave launches out of a gate."
         )
+    # Under a gate, a call goes without a verdict only if both sides would run the same code.
+    launches = [result for result in results if not result.calls]
     wanted = set(ending.wanted)
     unchecked = [
         result.id
-        for result in results
+        for result in launches
         if (asked.gate or result.key in wanted) and not result.has_failed
         if not _is_checked(asked, result)
     ]
@@ -121,9 +123,6 @@ def _nothing_proved(asked: Asked, results: Sequence[Result], ending: Ending) -> 
         if asked.verdicts and results and all(result.calls for result in results):
             return f"{asked.verdicts} was given, and no call of a kernel was compared"
         return "launches were asked for and none was compared: nothing is proved"
-    is_baseline_lost = any(each.direction is Direction.NOT_COMPARED for each in results)
-    if is_baseline_lost and all(each.baseline_kernel_seconds is None for each in results):
-        return "the baseline and the candidate ran no launch in common: nothing is proved"
     return ""
 
 

@@ -5,7 +5,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from pytest_d4r.devices.protocol import CompileError, LoadedModule
-from pytest_d4r.errors import D4rError, DeviceError, OutOfMemoryError, UnjudgedError, UnprovenError
+from pytest_d4r.errors import (
+    D4rError,
+    DeviceError,
+    OutOfMemoryError,
+    TimeLimitError,
+    UnjudgedError,
+    UnprovenError,
+)
 from pytest_d4r.judge.envelopes import Envelope
 from pytest_d4r.judge.movement import Movement
 from pytest_d4r.judge.outputs import Comparison
@@ -50,7 +57,14 @@ class Fault:
             # Where it faulted tells it from another fault. Lines, addresses and times do not.
             kind = f"launch: {_UNSTEADY_NUMBER.sub('N', line)}"
             lacks_memory = isinstance(error, OutOfMemoryError)
-            return cls(Step.LAUNCH, message, kind, is_out_of_memory=lacks_memory)
+            is_repeatable = not (lacks_memory or isinstance(error, TimeLimitError))
+            return cls(
+                Step.LAUNCH,
+                message,
+                kind,
+                is_repeatable=is_repeatable,
+                is_out_of_memory=lacks_memory,
+            )
         state = State.UNPROVEN if isinstance(error, UnprovenError) else State.ERROR
         return cls(Step.READ, message, f"input: {loose}", state)
 

@@ -87,20 +87,22 @@ def refuse_python_in_captures(config: pytest.Config) -> None:
             each for place in config.getini("testpaths") for each in glob(place, recursive=True)
         ]
     places = [here / word.partition("::")[0] for word in named]
-    loaded = [place for place in places if os.path.isfile(place)]
     folders = [place for place in places if os.path.isdir(place)]
-    folders = folders if loaded or folders else [here]
+    files = [place for place in places if os.path.isfile(place)]
+    tested = [*folders, *files]
+    folders = folders if tested else [here]
     folders += [inner for folder in folders for inner in folder.glob("test*")]
-    folders += [file.parent for file in loaded]
-    loaded += [each / "conftest.py" for folder in folders for each in (folder, *folder.parents)]
-    for file in filter(os.path.isfile, [*loaded, *filter(None, [config.inipath])]):
-        if lies_in_a_capture(file.parent, config):
+    folders += [file.parent for file in files]
+    loaded = [each / "conftest.py" for folder in folders for each in (folder, *folder.parents)]
+    for path in [*tested, *filter(os.path.isfile, [*loaded, *filter(None, [config.inipath])])]:
+        if lies_in_a_capture(path if path.is_dir() else path.parent, config):
             from pytest_d4r.support.text import printable
 
             raise pytest.UsageError(
                 printable(
-                    f"{file} lies in a capture. A capture is data, and nothing in one is run. Move "
-                    "the file out of it, or run pytest from another folder."
+                    f"pytest would run {path}, and that is in a capture. A capture is data, and "
+                    "nothing in one is run. Name a capture with --d4r-capture, and keep tests, "
+                    "conftest.py and ini files out of it."
                 )
             )
 
@@ -112,8 +114,8 @@ def lies_in_a_capture(folder: Path, config: pytest.Config) -> bool:
     for each in (folder, *folder.parents):
         if each not in known:
             known[each] = is_capture(each)
-        if known[each]:
-            return True
+        if known[each] or each == config.rootpath:  # a home folder may hold launches too
+            return known[each]
     return False
 
 

@@ -20,7 +20,8 @@ LAUNCH = "replay/replay-000998-blend_kernel"
 
 def remarks(*paths):
     settings = Options(capture=tuple(Path(each).absolute() for each in paths))
-    return [line.replace(f"{Path.cwd()}/", "") for line in find_cases(Inputs(settings))[1]]
+    found = find_cases(Inputs(settings))
+    return [line.replace(f"{Path.cwd()}/", "") for line in (*found.unread, *found.remarks)]
 
 
 @pytest.fixture

@@ -125,14 +125,20 @@ def test_a_name_and_a_reason_are_enough(writer):
         ("launch.json", InputError, "cut off during this launch"),
         ("alloc-0.before.bin", InputError, "alloc-0.before.bin is missing"),
         ("surface-16.before.bin", InputError, "surface-16.before.bin is missing"),
-        ("alloc-2.after.bin", UnprovenError, "allocation 2 has no expected output"),
-        ("surface-16.after.bin", UnprovenError, "surface 16 has no expected output"),
     ],
 )
 def test_a_missing_file_is_named(name, error, words):
     (FOLDER / name).unlink()
     with pytest.raises(error, match=words):
         load()
+
+
+@pytest.mark.parametrize(
+    ("name", "title"), [("alloc-2", "allocation 2"), ("surface-16", "surface 16")]
+)
+def test_a_missing_output_leaves_the_launch_unproven(name, title):
+    (FOLDER / f"{name}.after.bin").unlink()
+    assert f"{title} has no expected output" in load().unproven
 
 
 @pytest.mark.parametrize(

@@ -126,12 +126,11 @@ ROWS = {
     "a gate": row(0, GATE, [GATED]),
     "a gate that compared some": row(0, GATE, [GATED, BOTH_FAIL]),
     "a gate that compared none": row(1, GATE, [BOTH_FAIL], [NONE_COMPARED]),
-    "a gate whose baseline ran nothing": row(
-        1, GATE, [ONLY_CANDIDATE_RAN, BOTH_FAIL], ["ran no launch in common"]
-    ),
+    "a gate whose candidate mends some": row(0, GATE, [ONLY_CANDIDATE_RAN, BOTH_FAIL]),
     "a gate whose candidate mends everything": row(0, GATE, [ONLY_CANDIDATE_RAN]),
     "a gate with a launch that has no verdict": row(1, GATE, [GATED, OWN_CHECK], [UNGATED]),
-    "a gate that compared no call": row(1, GATE, [OWN_CALL], ["no test held", "no call of a"]),
+    "a gate that compared no call": row(1, GATE, [OWN_CALL], ["no call of a"]),
+    "a gate that leaves a called kernel as it is": row(0, GATE, [CALL, OWN_CALL]),
     "nothing to compile": row(1, COMPILE, [], ["none compiled"], NO_RUN),
     "a module compiled": row(0, COMPILE, [COMPILED, REFUSED], remarks=NO_RUN),
     "a module compiled in part on both sides": row(
@@ -158,6 +157,7 @@ ROWS = {
     "an edit of another shard's launch": row(0, EDIT, [GOOD], is_shard=True),
     "a native object ran": row(0, NATIVE, [GOOD, result("b", is_native=True)]),
     "no native object ran": row(1, NATIVE, [GOOD], ["--d4r-native was given, and no launch"]),
+    "native objects for a fixture alone": row(0, Asked(validation="--d4r-native"), []),
     "native objects, and no launch": row(1, NATIVE, [], [NONE_COMPARED]),
 }
 

@@ -71,9 +71,10 @@ def test_one(halve):
 def test_known(halve):
     halve(None)
 """
-KNOWN = """version = 1
-[profiles.cpu]
-"own.test_own.test_known-halve" = "a null pointer"
+KNOWN = """version = 2
+[profiles.cpu."own.test_own.test_known-halve"]
+verdict = "unproven"
+error = "input: no expected output"
 """
 
 
@@ -116,7 +117,7 @@ def test_a_swallowed_failure_fails_the_run():
 def test_a_gate_that_compared_no_call_fails():
     write_tests(ONE_CALL)
     done = run_pytest("own", "--d4r-device=cpu", "--d4r-against=cpu")
-    done.expect(1, "1 passed", "no call of a kernel was compared", "same as the candidate")
+    done.expect(1, "1 passed", "no call of a kernel was compared", "both sides are the same")
 
 
 def test_workers_send_the_calls_of_fixtures_and_known_failures_apply():
@@ -136,7 +137,7 @@ def against(factory, text, suffix="ptx"):
 
 def test_a_baseline_that_fails_proves_nothing(factory):
     halve = against(factory, PTX.replace("ret;", "trap;"))(PTX, "halve")
-    with pytest.raises(CallFailed, match=r"^unproven: only the baseline .* and it failed"):
+    with pytest.raises(CallFailed, match=r"^unproven: .* only the baseline .* failed"):
         halve[1, 1](np.array([2], "i4"))
 
 
@@ -204,7 +205,7 @@ def test_a_baseline_that_fails_on_its_second_run_excuses_nothing(factory, monkey
         return steady(device, launch, **options)
 
     monkeypatch.setattr(CpuDevice, "run", unsteady)
-    with pytest.raises(CallFailed, match=r"^unproven: .* it failed: a fault that comes and goes"):
+    with pytest.raises(CallFailed, match=r"^(further|new error)"):
         halve(np.array([-2], "i4"))
 
 

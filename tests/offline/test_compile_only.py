@@ -132,14 +132,14 @@ def test_each_target_must_prove_something(corpus):
     build_compiler("old", ONLY_TARGET="gfx1100")
     build_compiler("new", ONLY_TARGET="gfx1100", LONGER="add.")
     done = run_pytest("--d4r-compile-only=gfx1100,gfx1210", corpus, *GATE)
-    done.expect(1, "none compiled for compile-gfx1210")
+    done.expect(1, "no kernel compiled for compile-gfx1210")
 
 
 def test_a_baseline_that_hangs_excuses_nothing(corpus):
     build_compiler("old", HANGS="popc")
     build_compiler("new", TODO="popc")
     done = run_pytest(ONE_TARGET, corpus, *GATE, "--d4r-compile-timeout=2")
-    done.expect(1, "the baseline did not end within 2 s", "1 failed")
+    done.expect(1, "the baseline failed: zoc did not end within 2 s", "1 failed")
 
 
 def test_the_error_behind_a_refused_statement_is_shown_too(corpus):
@@ -161,7 +161,7 @@ def test_an_equal_build_passes_and_the_very_same_file_is_no_baseline(corpus):
     shutil.copytree(build_compiler("new", UNKNOWN="prmt"), "old")
     run_pytest(ONE_TARGET, corpus, *GATE).expect(0, "changed in 0 of the 3", "byte for byte")
     done = run_pytest(ONE_TARGET, corpus, "--d4r-zluda=new", "--d4r-against=new")
-    done.expect(1, "proves nothing", "1 error, 2 compiled")
+    done.expect(1, "both sides are the same", "1 error, 2 compiled")
 
 
 def test_a_gate_in_which_nothing_compiles_fails(corpus):

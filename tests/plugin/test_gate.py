@@ -132,7 +132,7 @@ def test_a_build_against_a_copy_of_itself_is_judged_against_the_capture(capture,
     wrong = build("wrong", "mul.rn.f32=>mul.rz.f32")
     shutil.copytree(wrong.parent, "copy")
     words = CAPTURE, f"--d4r-zluda={wrong}", "--d4r-against=copy", "--d4r-frame=2"
-    run_pytest(*words).expect(1, "the baseline is the same as the candidate", "1 regressed")
+    run_pytest(*words).expect(1, "both sides are the same", "1 regressed")
 
 
 def test_a_damaged_capture_fails_under_a_gate(capture, zluda):
@@ -170,7 +170,7 @@ def test_a_known_failure_covers_nothing_worse_and_its_file_keeps_its_comments(ca
         'capture-000998-blend_kernel = "rounds toward zero"  # since the new pass\n'
     )
     rounded = samples.edited_module("mul.rn.f32", "mul.rz.f32")
-    run_pytest(*words, rounded, known).expect(1, "1 failed, 1 xfailed", "is not pinned")
+    run_pytest(*words, rounded, known).expect(1, "2 failed", "not pinned")
     update(rounded).expect(0, "1 added, 0 dropped, 1 pinned")
     for kept in ("# Ask before you add one.", "# since the new pass", "rounds toward zero"):
         assert kept in Path("known.toml").read_text()

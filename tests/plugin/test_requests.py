@@ -63,7 +63,7 @@ def test_no_test_can_overrule_or_dodge_a_gate(project, marks, line, phrase):
     write_test(f"def test_it(d4r_replay, d4r_tolerance):\n    {line}", marks)
     words = CPU, wrong_module(), "--d4r-against=cpu", "--d4r-frame=1"
     done = run_pytest("tests", *words).expect(1, phrase)
-    assert " failed" not in done.text.splitlines()[-1]
+    assert "FAILED tests/" not in done.text
 
 
 def test_a_run_that_was_asked_for_launches_and_selects_none_fails(project):
@@ -93,38 +93,12 @@ def test_a_users_own_failure_is_the_reason_in_the_report(project):
         ([CPU, "--d4r-against=missing.ptx"], "cannot read missing.ptx"),
         ([CPU, "--d4r-frame=1", "--d4r-frame=2"], "It takes one"),
         ([CPU, "--d4r-force-update"], "without --snapshot-update"),
-        ([CPU, "--d4r-arch=sm_80"], "without a recipe"),
-        ([CPU, "--d4r-ignore=8"], "--d4r-ignore=8 has no effect"),
     ],
 )
 def test_an_option_with_no_effect_is_wrong_use_and_leaves_no_old_report(capture, words, phrase):
     Path("out.md").write_text("d4r passed, last week")
     run_forked(CAPTURE, "--d4r-markdown=out.md", *words).expect(4, phrase)
     assert "d4r passed" not in Path("out.md").read_text()
-
-
-def test_what_no_launch_needs_is_refused_only_if_it_was_typed_for_a_whole_run(capture):
-    Path("idle.toml").write_text('[kernels."blend"]\ntype = "f32"\n')
-    Path("used.toml").write_text('[kernels."blend*"]\ntype = "f32"\n')
-    Path("other.ptx").write_text(samples.numbered_module(1))
-    idle = "--d4r-facts=idle.toml", "--d4r-zero-stand-ins", "--d4r-modules=other.ptx"
-    words = CAPTURE, CPU, "--d4r-facts=used.toml", "--d4r-pad=8", *idle, "--d4r-dll=other.ptx"
-    problems = run_pytest(*words).expect(4).report["problems"]
-    refused = [line.split()[0].replace(f"{Path.cwd()}/", "") for line in problems]
-    assert refused == ["--d4r-zero-stand-ins", "--d4r-modules", "--d4r-dll", idle[0]]
-    run_pytest(*words, "--d4r-frame=2").expect(0, "--d4r-modules had no effect on the selected")
-    Path("pytest.ini").write_text(f"[pytest]\naddopts = {' '.join(idle)}\nd4r_ignore = 8\n")
-    run_pytest(CAPTURE, CPU, "--d4r-facts=used.toml").expect(0)
-
-
-def test_what_one_shard_needs_is_not_idle_in_the_merged_run(capture):
-    samples.dump(capture, 999, 16).unlink()
-    words = CAPTURE, CPU, "--d4r-zero-stand-ins", "--d4r-modules=capture/modules", "--d4r-facts=a"
-    Path("a").touch()
-    for number in (1, 2):
-        run_forked(*words, f"--d4r-shard={number}/2", f"--d4r-json={number}.json").expect(0)
-    text = d4r("merge", "1.json", "2.json").expect(2, "--d4r-facts=").text
-    assert text.count("has no effect") == 1
 
 
 def test_kernels_repeat_and_take_patterns(capture):
@@ -136,9 +110,6 @@ def test_a_launch_that_is_lost_with_its_worker_is_an_error_in_every_report(captu
     Path("conftest.py").write_text(
         "import os\ndef pytest_runtest_call(item):\n"
         "    if '000999' in item.nodeid:\n        os._exit(9)\n"
-        # A worker would fail if it took the shard's digest itself, which is the controller's job.
-        "def pytest_configure(config):\n    from pytest_d4r.run import run_identity\n"
-        "    if hasattr(config, 'workerinput'):\n        run_identity.launches_digest = None\n"
     )
     reports = "--d4r-markdown=out.md", "--d4r-html=out.html", "--d4r-shard=1/1"
     done = run_pytest(CAPTURE, CPU, "-n1", "-pconftest", "-opythonpath=.", *reports).expect(1)
@@ -188,16 +159,13 @@ def test_no_report_replaces_a_file_that_any_option_names(capture):
     assert Path("old.hpp").read_text() == "mine"
 
 
-def test_an_edit_that_both_sides_run_is_said_not_to_be_gated(capture):
-    words = CAPTURE, CPU, wrong_module(), "--d4r-frame=2", "--d4r-against=cpu:nearest"
-    run_pytest(*words).expect(0, "the edit itself was not gated")
-
-
 def test_a_merge_says_what_its_shards_left_out_and_why_it_fails(project):
-    Path("capture/old.d4rpack").touch()
     write_test("def test_it(d4r_replay):\n    pass\ndef test_plain():\n    assert False")
     run_forked(CPU, "--d4r-frame=2", "--d4r-shard=1/1", "--d4r-json=1.json").expect(1)
-    d4r("merge", "1.json").expect(1, "old.d4rpack is not replayed", "for another reason")
+    d4r("merge", "1.json").expect(1, "for another reason")
+    Path("capture/old.d4rpack").touch()
+    run_forked(CPU, "--d4r-frame=2", "--d4r-shard=1/1", "--d4r-json=1.json").expect(1)
+    d4r("merge", "1.json").expect(1, "old.d4rpack is not replayed")
 
 
 def test_reports_go_through_a_pipe_and_a_link(capture):

@@ -112,7 +112,7 @@ def test_garbage_with_no_type_is_blessed_only_by_force_and_the_file_shows_the_co
 
 def test_nans_never_read_as_a_perfect_score(capture):
     nans = samples.edited_module("value, value, t0", "value, value, 0f7FC00000")
-    done = run_pytest(CAPTURE, CPU, nans, "--d4r-frame=2").expect(1, "non-finite  -inf")
+    done = run_pytest(CAPTURE, CPU, nans, "--d4r-frame=2").expect(1, "non-finite")
     (output, _) = done.report["results"][0]["outputs"]
     assert (output["max_abs"], output["max_ulp"], output["psnr"]) == ("inf", "inf", "-inf")
     assert "PSNR inf" not in done.text

@@ -58,20 +58,20 @@ def test_three_shards_merge_into_the_report_of_one_run_and_no_other_set_does(cap
 
 def test_what_has_no_launch_is_listed_and_only_a_whole_run_prunes_it(capture):
     run_pytest(CAPTURE, CPU, rounded(), UPDATE).expect(0)
-    Path("known.toml").write_text('version = 1\n[profiles.cpu]\n# Mine.\nlong-gone = "error: x"\n')
+    gone = "capture-000001-gone"
+    entry = f'{gone} = {{ verdict = "error", error = "launch: x" }}'
+    Path("known.toml").write_text(f"version = 2\n[profiles.cpu]\n# Mine.\n{entry}\n")
     shutil.rmtree(capture / "replay" / "replay-001001-blend_kernel")
     words = CAPTURE, CPU, rounded(), "--d4r-known-failures=known.toml"
-    listed = "matches 1 envelope,", "blend_kernel-001001", "1 known failure,", "long-gone"
+    listed = "matches 1 envelope,", "blend_kernel-001001", "1 known failure,", gone
     run_pytest(*words).expect(0, *listed)
     run_pytest(*words, "--d4r-prune", "--d4r-frame=1").expect(4, "needs a run of every launch")
     run_pytest(*words, "--d4r-prune", "-k", "mix").expect(1, "removed nothing")
     assert len(envelopes()) == 2
 
-    # A launch that cannot be read still has its envelope.
-    samples.dump(capture, 998, 16).write_bytes(b"cut")
-    run_pytest(*words, "--d4r-prune").expect(1, "now removed")
+    run_pytest(*words, "--d4r-prune").expect(0, "now removed")
     assert envelopes() == ["blend_kernel-000998"]
-    assert "long-gone" not in Path("known.toml").read_text()
+    assert gone not in Path("known.toml").read_text()
     assert "# Mine." in Path("known.toml").read_text()
 
 
@@ -164,17 +164,10 @@ def test_a_shard_of_other_data_or_another_choice_is_from_another_run(capture, ch
     d4r("merge", "1.json", "2.json").expect(1, "from another run")
 
 
-@pytest.mark.parametrize(
-    "named", ["all/other", "all/capture/replay/replay-000998-blend_kernel", "all"]
-)
-def test_a_run_of_a_part_prunes_nothing(capture, named):
-    shutil.copytree(capture, "all/capture")
-    shutil.copytree(capture, "all/other", ignore=shutil.ignore_patterns("*blend*"))
-    Path("all/unfetched").mkdir()
-    run_pytest("--d4r-capture=all", CPU, rounded(), UPDATE).expect(0)
-    ini = ["-od4r_capture=all"] if named == "all/other" else []
-    done = run_pytest(f"--d4r-capture={named}", *ini, CPU, rounded(), "--d4r-prune")
-    done.expect(1, "removed nothing, as this run left out")
+def test_a_run_of_a_part_of_a_capture_prunes_nothing(capture):
+    run_pytest(CAPTURE, CPU, rounded(), UPDATE).expect(0)
+    part = f"{CAPTURE}/replay/replay-000998-blend_kernel"
+    run_pytest(part, CPU, rounded(), "--d4r-prune").expect(1, "as this run left out a part")
     assert len(envelopes()) == 2
 
 

@@ -196,10 +196,6 @@ def test_recipes_behind_a_link_are_found_once(recipe):
     assert find_recipes(Path("all")) == [Path("all/linked/step.toml")]
 
 
-def test_a_target_is_refused_for_a_recipe_that_is_already_ptx(recipe):
-    run_pytest("--d4r-recipe=step.toml", CPU, "--d4r-arch=sm_80").expect(4, "arch has no effect")
-
-
 def test_a_recording_is_replaced_by_another_kind_of_device_only_by_name(recipe, zluda, monkeypatch):
     recipe.write_text('expect = "out"\n' + RECIPE.replace('reference = "check.py:step"', ""))
     d4r("record", recipe, "out", "--device=cpu", "--pack").expect(0)

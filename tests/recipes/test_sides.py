@@ -160,7 +160,7 @@ def test_compile_prints_ptx_or_writes_a_cubin():
     assert Path("k.ptx").read_text() == "mine"
 
 
-def test_a_baseline_cannot_vouch_for_a_variable_that_the_recipe_does_not_declare():
+def test_a_gate_compares_a_variable_whether_the_recipe_declares_it_or_not():
     for name, value in (("old.ptx", 1), ("new.ptx", 2)):
         Path(name).write_text(
             f"{samples.HEAD}.global .u32 total;\n.visible .entry put(.param .u64 p) {{ .reg .b64 a;"
@@ -170,6 +170,6 @@ def test_a_baseline_cannot_vouch_for_a_variable_that_the_recipe_does_not_declare
     launch = '[[launch]]\nkernel = "put"\ngrid = 1\nblock = 1\nargs = ["x"]\n'
     old = str(Path("old.ptx").absolute())
     Path("r.toml").write_text(recipe + launch)
-    assert verdicts(against=old) == ["failed unproven"]
+    assert verdicts(against=old) == ["failed further"]
     Path("r.toml").write_text(f'{recipe}variables.total.type = "u32"\n{launch}')
     assert verdicts(against=old) == ["failed further"]

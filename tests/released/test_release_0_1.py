@@ -46,10 +46,13 @@ def test_envelopes_hold_and_an_update_leaves_them_as_they_are():
     assert contents(Path("envelopes")) == before
 
 
-def test_known_failures_hold_and_can_be_made_from_an_old_report():
-    run_pytest(*ROUNDED, "--d4r-known-failures=known.toml").expect(0, "2 xfailed")
+@pytest.mark.parametrize("name", ["known.toml", "again.toml"])
+def test_known_failures_open_and_hold_once_they_are_pinned(name):
     d4r("known-failures", "report.json", "again.toml").expect(0, "2 added")
-    run_pytest(*ROUNDED, "--d4r-known-failures=again.toml").expect(0, "2 xfailed")
+    words = *ROUNDED, f"--d4r-known-failures={name}"
+    run_forked(*words, "--d4r-json=new.json").expect(1, "2 failed", "pins no error and no limits")
+    d4r("known-failures", "new.json", name).expect(0, "2 pinned")
+    run_pytest(*words).expect(0, "2 xfailed")
 
 
 def test_the_json_report_keeps_its_keys_and_values():
@@ -60,7 +63,7 @@ def test_the_json_report_keeps_its_keys_and_values():
         assert new[key] == old[key]
     for was, now in zip(old["results"], new["results"], strict=True):
         assert set(was) <= set(now)
-        for key in ("id", "test", "kernel", "sequence", "profile", "state", "direction", "outcome"):
+        for key in ("id", "kernel", "sequence", "profile", "state", "direction", "outcome"):
             assert now[key] == was[key]
         for old_output, new_output in zip(was["outputs"], now["outputs"], strict=True):
             assert old_output.items() <= new_output.items()

@@ -13,7 +13,7 @@ import pytest
 from pytest_d4r.run.options import OPTIONS
 from pytest_d4r.support.cache import BuildCache
 from pytest_d4r.zluda.cache import Cache
-from tests.helpers import D4R, contents, d4r, run, run_pytest
+from tests.helpers import D4R, contents, d4r, run, run_forked, run_pytest
 
 HERE = Path(__file__).parent
 CPU = "--d4r-device=cpu"
@@ -60,8 +60,10 @@ def test_known_failures_hold_and_can_be_made_from_an_old_report():
     run_pytest(*ROUNDED, "--d4r-known-failures=again.toml").expect(0, "2 xfailed")
 
 
-def test_known_errors_hold():
+def test_known_errors_open_and_hold_once_they_pin_where_the_fault_is():
     words = "--d4r-capture=pack", "--d4r-ptx=overrun.ptx", "--d4r-known-failures=known-errors.toml"
+    run_forked(*words, CPU, "--d4r-json=new.json").expect(1, "2 failed", "`d4r known-failures`")
+    d4r("known-failures", "new.json", "known-errors.toml").expect(0, "2 pinned")
     run_pytest(*words, CPU).expect(1, "2 xfailed", "none was compared")
 
 
@@ -114,5 +116,5 @@ def test_its_table_in_zludas_cache_still_says_which_build_made_a_row():
 
 def test_a_users_tests_find_every_name():
     shutil.copy(HERE / "calls_every_way.py", "test_user.py")
-    run_pytest("test_user.py", "--d4r-capture=pack", CPU).expect(0, "4 passed")
+    run_pytest("test_user.py", "--d4r-capture=pack", CPU).expect(0, "6 passed", "2 identical")
     run_pytest("--d4r-capture=saved", CPU).expect(0, "1 identical")

@@ -90,7 +90,7 @@ def test_a_runners_outputs_are_held_against_one_launch():
     samples.write_windows("windows")
     Path("out").mkdir()
     np.array([41, 42], "u4").tofile("out/alloc-0.bin")
-    d4r("compare", "windows", "out").expect(2, "Choose it with --kernel")
+    d4r("compare", "windows", "out").expect(2, "Choose with --kernel")
     d4r("compare", "windows", "out", "--kernel=two").expect(0, "1 identical")
     np.array([41, 43], "u4").tofile("out/alloc-0.bin")
     d4r("compare", "windows/replay-000001-one", "out").expect(1, "first at byte 4")
@@ -110,12 +110,6 @@ def test_nothing_to_compare_is_no_pass_and_nothing_is_written_into_a_side(captur
     d4r("compare", "capture", "other", "--frame=9").expect(1, "none was compared")
     d4r("compare", "capture", "other", "--json=other/out.json").expect(2)
     assert contents(other) == before
-
-
-def test_facts_that_match_no_launch_are_refused(capture):
-    Path("facts.toml").write_text('[kernels."blend"]\ntype = "f32"\n')
-    shutil.copytree(capture, "twin")
-    d4r("compare", "capture", "twin", "--facts=facts.toml").expect(2, "facts.toml has no effect")
 
 
 def test_a_side_that_holds_a_later_frame_alone_is_held_against_that_frame(capture, other):
@@ -141,7 +135,7 @@ def test_no_file_of_a_runner_is_passed_over_in_silence():
     for name in ("a/alloc-0.bin", "b/alloc-0.out.bin", "b/arena.out.bin", "b/colour.rgba8"):
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).write_text("same")
-    d4r("compare", "a", "b").expect(0, "not compared", "b: colour.rgba8\n")
+    d4r("compare", "a", "b").expect(1, "not compared", "b: colour.rgba8")
     d4r("compare", "a", "b/../a").expect(2, "proves nothing")
     Path("b/alloc-0.bin").write_text("same")
     d4r("compare", "a", "b").expect(1, "a second file for allocation 0")

@@ -13,7 +13,7 @@ from pytest_d4r.devices.cpu.grid import BATCH_LANES, Accesses, Grid, Job, Tick, 
 from pytest_d4r.devices.cpu.program import Program, Variant, program_cache
 from pytest_d4r.devices.cpu.scheduler import StackFull
 from pytest_d4r.devices.protocol import DeviceInfo, LoadedModule, parameter_layout
-from pytest_d4r.errors import DeviceError, RaceError
+from pytest_d4r.errors import DeviceError, RaceError, TimeLimitError
 from pytest_d4r.model import Launch, Module, Outputs, needs
 from pytest_d4r.model.launch import CPU_DRIVERS, recording_device
 from pytest_d4r.ptx.variables import unset_variable_notes
@@ -229,7 +229,7 @@ class _Watch:
     def tick(self, blocks_done: int) -> None:
         now = time.perf_counter()
         if self._timeout and now > self._started + self._timeout:
-            raise DeviceError(
+            raise TimeLimitError(
                 f"the launch did not finish in {self._timeout:g} s ({self._done(blocks_done)}). "
                 "Does the kernel never end? If it is just slow, raise --d4r-timeout."
             )

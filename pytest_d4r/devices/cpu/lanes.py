@@ -31,6 +31,10 @@ class StrayLoad(LaneFault):
         self.lanes = lanes
 
 
+class Refusal(LaneFault):
+    """A thread reached a statement that this device does not have."""
+
+
 class Race(LaneFault):
     """A finding of the race check. `kind` becomes that of its `RaceError`."""
 

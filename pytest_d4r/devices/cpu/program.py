@@ -27,6 +27,7 @@ from pytest_d4r.devices.cpu.flow import (
     rank_segments,
 )
 from pytest_d4r.devices.cpu.instructions import DECODERS, stack
+from pytest_d4r.devices.cpu.lanes import Refusal
 from pytest_d4r.devices.cpu.layout import Layout
 from pytest_d4r.devices.cpu.rules import Accuracy, Opcode, Rule, RuleKind, Unsupported
 from pytest_d4r.devices.cpu.undefined import MarkingBinder, is_shuffle
@@ -322,7 +323,7 @@ class _RoutineBuilder:
 
 
 def _refuse(statement: str, reason: str, lanes: Lanes) -> None:
-    raise lanes.common_fault(f"the cpu device cannot run `{statement}`: {reason}")
+    raise Refusal(int(lanes.ids[0]), f"the cpu device cannot run `{statement}`: {reason}")
 
 
 def _itself(lanes: Lanes) -> Lanes:

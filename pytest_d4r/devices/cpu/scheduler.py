@@ -17,10 +17,11 @@ from pytest_d4r.devices.cpu.flow import (
     Segment,
     Switch,
 )
-from pytest_d4r.devices.cpu.lanes import LaneFault, Race, StrayLoad
+from pytest_d4r.devices.cpu.lanes import LaneFault, Race, Refusal, StrayLoad
 from pytest_d4r.devices.cpu.program import Program
 from pytest_d4r.devices.cpu.rules import RuleKind
 from pytest_d4r.devices.cpu.synchronization import Barriers
+from pytest_d4r.devices.protocol import CompileError
 from pytest_d4r.errors import DeviceError, RaceError, StrayLoadError
 from pytest_d4r.model import Array
 from pytest_d4r.ptx.parser import ParsedModule
@@ -309,6 +310,8 @@ def error_of(fault: LaneFault, parsed: ParsedModule, batch: Batch) -> DeviceErro
         error = RaceError(message)
         error.kind = fault.kind
         return error
+    if isinstance(fault, Refusal):  # which another device would make when it loads the module
+        return CompileError(message)
     return StrayLoadError(message) if isinstance(fault, StrayLoad) else DeviceError(message)
 
 
