@@ -27,7 +27,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pytest_d4r.ptx.blocks import BasicBlock, Register, Statement, basic_blocks
-from pytest_d4r.ptx.grammar import real_value
+from pytest_d4r.ptx.grammar import real_value, stored_bits
 from pytest_d4r.ptx.parser import ParsedModule
 from pytest_d4r.ptx.rewrite import Editor, guard_of, reachable
 from pytest_d4r.ptx.syntax import (
@@ -274,14 +274,14 @@ def _round(value: _Value) -> None:
 
 
 def _literal(operand: Operand, opcode: str) -> int | None:
-    if not isinstance(operand, Number):
+    kind = opcode.rpartition(".")[2]
+    if not isinstance(operand, Number) or kind not in TYPE_BYTES:
         return None
-    kind = _form(opcode).type
-    if operand.float_bytes or (isinstance(operand.value, int) and kind not in ("f32", "f64")):
-        return int(operand.value)
-    size = 8 if opcode.endswith("64") else 4
-    with np.errstate(over="ignore"):
-        return int(np.array(real_value(operand), f"f{size}").view(f"u{size}"))
+    size = TYPE_BYTES[kind]
+    if kind in ("f32", "f64") and operand.float_bytes != size:
+        with np.errstate(over="ignore"):
+            return int(np.array(real_value(operand), f"f{size}").view(f"u{size}"))
+    return stored_bits(operand) % (1 << 8 * size)
 
 
 def _copy(instruction: Instruction, form: _Form, operands: list[_Value]) -> _Value:

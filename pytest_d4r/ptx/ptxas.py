@@ -1,10 +1,16 @@
-"""What ptxas reads into PTX: the modifiers that old PTX leaves unsaid, and constant operands."""
+"""What ptxas reads into PTX, other than the fusions of `fusion.py`.
+
+It supplies the modifiers that old PTX leaves unsaid, works out approximations of constants, and
+cancels the approximate reciprocal of an approximate reciprocal.
+"""
 
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from functools import cached_property, lru_cache
 from operator import attrgetter
 
+from pytest_d4r.ptx.parser import ParsedModule
+from pytest_d4r.ptx.rewrite import Editor, guard_of, reachable
 from pytest_d4r.ptx.syntax import (
     ROUNDING_MODES,
     Address,
@@ -13,7 +19,9 @@ from pytest_d4r.ptx.syntax import (
     Name,
     Number,
     Operand,
+    family,
     names_in,
+    spell,
 )
 
 _APPROXIMATED = {"div", "rcp", "sqrt", "rsqrt", "sin", "cos", "lg2", "ex2"}
@@ -110,14 +118,45 @@ class Setters:
     def is_constant(self, operand: Operand, user: Instruction) -> bool:
         return isinstance(self._source(operand, user), Number)
 
-    def may_be_cancelled(self, instruction: Instruction) -> bool:
-        """Whether it takes the reciprocal of a reciprocal, so that ptxas leaves out both."""
-        if not _takes_a_bare_reciprocal(instruction.opcode, "rcp", "div"):
-            return False
+    def cancelled_by(self, instruction: Instruction) -> Instruction | None:
+        """The reciprocal that it takes the reciprocal of, or divides by."""
+        if not (
+            instruction.operands and _takes_a_bare_reciprocal(instruction.opcode, "rcp", "div")
+        ):
+            return None
         source = self._source(instruction.operands[-1], instruction)
-        return isinstance(source, Instruction) and _takes_a_bare_reciprocal(source.opcode, "rcp")
+        if isinstance(source, Instruction) and _takes_a_bare_reciprocal(source.opcode, "rcp"):
+            return source
+        return None
 
 
+def with_reciprocals_cancelled(parsed: ParsedModule, kernel: str) -> ParsedModule:
+    """`1 / (1 / x)` becomes `x`, and `a / (1 / x)` becomes `a * x`. Lines keep their numbers."""
+    editor = Editor(parsed)
+    has_changed = False
+    for function in reachable(parsed, kernel):
+        if not function.body_span or "rcp." not in parsed.body_text(function):
+            continue
+        body = parsed.body(function)
+        setters = Setters(body)
+        kept: dict[int, str] = {}  # for the start of each inner one, a register with its operand
+        for outer in body.instructions:
+            if inner := setters.cancelled_by(outer):
+                operand = kept.setdefault(inner.start, f"d4r_divisor{len(kept)}")
+                operands = [*map(spell, outer.operands[:-1]), operand]
+                opcode = "mov.f32" if family(outer) == "rcp" else "mul.ftz.f32"
+                editor.overwrite(outer, f"{guard_of(outer)}{opcode} {', '.join(operands)};")
+        if kept:
+            has_changed = True
+            editor.insert(function.body_span[0], f" .reg .b32 d4r_divisor<{len(kept)}>; ")
+        for inner in body.instructions:
+            if inner.start in kept:
+                copy = f"mov.f32 {kept[inner.start]}, {spell(inner.operands[-1])}; "
+                editor.insert(inner.start, copy)
+    return ParsedModule(editor.text(), parsed.origin) if has_changed else parsed
+
+
+@lru_cache(maxsize=4096)
 def _takes_a_bare_reciprocal(opcode: str, *names: str) -> bool:
     name, *modifiers = opcode.split(".")
     return name in names and set(modifiers) == _BARE_RECIPROCAL

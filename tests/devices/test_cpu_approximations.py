@@ -2,7 +2,6 @@
 
 import json
 import zlib
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +12,7 @@ from benchmarks.approximations.forms import BLOCK, FORMS, Form, digests_on
 from benchmarks.approximations.verify import cpu_digest, cpu_results
 from pytest_d4r.devices.cpu.device import CpuDevice
 from pytest_d4r.devices.cpu.numerics import sfu
-from tests.devices.kernels import launch_of, run_words
+from tests.devices.kernels import run_words
 from tests.helpers import run_pytest
 
 RECORDED = json.loads((Path(__file__).parent / "recorded" / "approximations.json").read_text())
@@ -91,21 +90,27 @@ def test_a_capture_that_the_first_release_recorded_on_the_cpu_replays_with_its_v
     )
 
 
-# On "cuda", a pair is noted if the machine code of ptxas 12.9 and 13.5 has no reciprocal left.
+BARE = "rcp.approx.ftz.f32"
+
+
+# A pair is cancelled if the machine code of ptxas 12.9 and 13.5 has no reciprocal left of it.
 @pytest.mark.parametrize(
-    ("body", "recorded_on", "is_noted"),
+    ("body", "equal"),
     [
-        ("rcp.approx.ftz.f32 r3, r0; rcp.approx.ftz.f32 r3, r3;", "cuda", True),
-        ("rcp.approx.ftz.f32 r3, r0; mov.b32 r5, r3; div.approx.ftz.f32 r4, r0, r5;", "cuda", True),
-        ("rcp.approx.ftz.f32 r3, r0; rcp.approx.ftz.f32 r4, r3;", "cpu", False),
-        ("rcp.approx.ftz.f32 r3, r0; div.approx.ftz.f32 r4, r3, r0;", "cuda", False),
-        ("rcp.approx.ftz.f32 r3, r0; div.full.ftz.f32 r4, r0, r3;", "cuda", False),
-        ("rcp.approx.ftz.f32 r3, r0; rcp.approx.f32 r4, r3;", "cuda", False),
-        ("rcp.approx.f32 r3, r0; rcp.approx.ftz.f32 r4, r3;", "cuda", False),
-        ("div.approx.ftz.f32 r3, 1.0, r0; rcp.approx.ftz.f32 r4, r3;", "cuda", False),
-        ("rcp.approx.ftz.f64 w0, at; rcp.approx.ftz.f64 w1, w0;", "cuda", False),
+        (f"{BARE} r3, r3; {BARE} r8, r3;", "mov.b32 r8, r3;"),
+        (f"{BARE} r3, r3; {BARE} r3, r3; {BARE} r8, r3;", f"{BARE} r8, r3;"),
+        (f"{BARE} r4, r3; mov.b32 r3, r4; div.approx.ftz.f32 r8, 3.0, r3;", "mul.f32 r8, 3.0, r3;"),
+        (f"{BARE} r4, r3; div.approx.ftz.f32 r8, r4, r3;", None),
+        (f"{BARE} r4, r3; div.full.ftz.f32 r8, 3.0, r4;", None),
+        (f"{BARE} r4, r3; rcp.approx.f32 r8, r4;", None),
+        (f"rcp.approx.f32 r4, r3; {BARE} r8, r4;", None),
+        (f"div.approx.ftz.f32 r4, 1.0, r3; {BARE} r8, r4;", None),
     ],
 )
-def test_reciprocals_that_the_gpu_may_have_cancelled_are_a_note(body, recorded_on, is_noted):
-    launch = replace(launch_of(body, bytes(4)), provenance=(("device", recorded_on),))
-    assert any("may have cancelled" in note for note in CpuDevice().run(launch).notes) == is_noted
+def test_reciprocals_cancel_as_in_the_machine_code(body, equal):
+    def results(statements, **variant):
+        many = f"mad.lo.u32 r3, r0, 32749, 0x3F800000; {statements}"
+        return run_words(many, block=256, device=CpuDevice(**variant)).tolist()
+
+    assert results(body) == results(equal or body, unfused=True)
+    assert (results(body) == results(body, unfused=True)) == (not equal)

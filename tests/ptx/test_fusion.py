@@ -2,6 +2,7 @@
 
 import json
 import re
+import subprocess
 from contextlib import closing
 from dataclasses import replace
 from fractions import Fraction
@@ -18,6 +19,7 @@ from pytest_d4r.ptx.parser import ParsedModule, parse
 from pytest_d4r.run.devices import open_device
 from pytest_d4r.run.side import DeviceChoice
 from tests.devices import kernels
+from tests.helpers import tool
 from tests.samples import HEAD
 
 RECORDED = json.loads((Path(__file__).parents[1] / "devices/recorded/fusions.json").read_text())
@@ -65,7 +67,7 @@ def pairs(fusions):
         (f"mov z, {THREE}; mul x, z, {THREE}; mul y, c, d; add s, x, y; keep s;", "s=y"),
         # On the way to the sum
         ("mul x, a, b; neg y, x; mov.b32 z, y; add s, z, c; keep s;", "s=x"),
-        ("mul x, a, b; xor.b32 y, x, 0x80000000; add s, y, c; keep s;", "s=x"),
+        ("mul x, a, b; xor.b32 y, x, -2147483648; add s, y, c; keep s;", "s=x"),
         ("mul x, a, b; mul y, x, 0fBF800000; add s, y, c; keep s;", "s=x"),
         ("mul.ftz x, a, b; cvt.ftz.f32.f32 y, x; add.ftz s, y, c; keep s;", "s=x"),
         ("mul x, a, b; neg.ftz y, x; add s, y, c; keep s;", ""),
@@ -106,6 +108,18 @@ def test_a_fusion_is_legal_whatever_else_uses_the_product():
 def test_a_product_of_the_last_turn_of_a_loop_is_not_taken_for_this_turns():
     body = "L: mul x, a, b; @p add s, y, c; mov y, x; add.rn a, a, d; keep s; @p bra L;"
     assert not legal_fusions(module_of(body), "k")
+
+
+def test_ptxas_takes_the_text_that_spells_them_out(tmp_path):
+    nvcc = tool("nvcc")
+    texts = []
+    for seed in range(30):
+        parsed = parse(launch_of(seed).module)
+        head, entry, rest = fused(parsed, "k", ptxas_fusions(parsed, "k")).partition(".visible")
+        texts.append(entry + rest.replace(" k(", f" k{seed}("))
+    (tmp_path / "k.ptx").write_text(head + "".join(texts))
+    subprocess.run([nvcc, "-cubin", "-arch=sm_90", "k.ptx"], cwd=tmp_path, check=True)
+    assert "d4r_scales" in "".join(texts)
 
 
 def test_the_results_are_the_gpus():

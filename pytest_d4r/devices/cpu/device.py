@@ -31,10 +31,6 @@ _VARIANT_FOR = {
     "cpu:unfused": Variant.UNFUSED,
     "zluda": Variant.UNFUSED,
 }
-_CANCELLING_NOTE = (
-    "the kernel takes the approximate reciprocal of an approximate reciprocal. The GPU may have "
-    "cancelled the two, and the cpu device does not, so the result can differ"
-)
 _SUPPORTED = (
     needs.VARIABLES,
     needs.STORED_ADDRESSES,
@@ -133,8 +129,6 @@ class CpuDevice:
         notes = list(unset)
         if job.variant is not self._variant and self._variant_matters(job, program):
             notes.append(f"replayed as on {job.variant.value}, whose values the recording holds")
-        if program.may_be_cancelled and recording_device(launch.provenance) == "cuda":
-            notes.append(_CANCELLING_NOTE)
         started = time.perf_counter()
         watch = _Watch(launch, started=started, timeout=timeout)
         try:
@@ -150,7 +144,7 @@ class CpuDevice:
     def _variant_matters(self, job: Job, program: Program) -> bool:
         if job.variant is Variant.NEAREST and program.approximates:
             return True
-        return self._variant is Variant.HOPPER and program.has_fusions_left
+        return self._variant is Variant.HOPPER and program.ptxas_would_change
 
     def _finished_grid(
         self, program: Program, job: Job, tick: Tick, prepare: Callable[[Grid], None] | None

@@ -35,7 +35,7 @@ from pytest_d4r.errors import DeviceError, InputError
 from pytest_d4r.model import Module
 from pytest_d4r.ptx.fusion import fused, ptxas_fusions
 from pytest_d4r.ptx.parser import ParsedModule, parse
-from pytest_d4r.ptx.ptxas import Setters, spelled_out
+from pytest_d4r.ptx.ptxas import Setters, spelled_out, with_reciprocals_cancelled
 from pytest_d4r.ptx.syntax import Function, Instruction, Name, Operand, Vector, align_up
 from pytest_d4r.support.text import counted
 
@@ -60,7 +60,6 @@ class Program:
         self.nearest = nearest
         self.races = races  # whether it is for the race check
         self.approximates = False
-        self.may_be_cancelled = False  # whether ptxas may cancel two reciprocals
         self.entry = parsed.entry(kernel)
         self.layout = Layout(parsed, self.entry)
         self.routines: dict[Function, Routine] = {}
@@ -83,9 +82,9 @@ class Program:
             ]
 
     @cached_property
-    def has_fusions_left(self) -> bool:
-        """Whether ptxas would fuse anything that this program does not."""
-        return bool(ptxas_fusions(self.parsed, self.entry.name))
+    def ptxas_would_change(self) -> bool:
+        """Whether ptxas would fuse or cancel anything that this program does not."""
+        return _as_ptxas_compiles(self.parsed, self.entry.name) is not self.parsed
 
     @cached_property
     def has_independent_blocks(self) -> bool:
@@ -115,11 +114,17 @@ def _no_garbage_collection() -> Iterator[None]:
             gc.enable()
 
 
+def _as_ptxas_compiles(parsed: ParsedModule, kernel: str) -> ParsedModule:
+    parsed = with_reciprocals_cancelled(parsed, kernel)
+    fusions = ptxas_fusions(parsed, kernel)
+    return ParsedModule(fused(parsed, kernel, fusions), parsed.origin) if fusions else parsed
+
+
 def _prepare(module: Module, kernel: str, variant: Variant, *, races: bool = False) -> Program:
     try:
         parsed = parse(module)
-        if variant is Variant.HOPPER and (fusions := ptxas_fusions(parsed, kernel)):
-            parsed = ParsedModule(fused(parsed, kernel, fusions), parsed.origin)
+        if variant is Variant.HOPPER:
+            parsed = _as_ptxas_compiles(parsed, kernel)
         return Program(parsed, kernel, nearest=variant is Variant.NEAREST, races=races)
     except InputError as error:
         raise DeviceError(str(error)) from None
@@ -285,8 +290,6 @@ class _RoutineBuilder:
         rule, kinds = rule_for(opcode, shapes, accuracy)
         if any(shapes):  # the rule has taken these selectors, and the binder refuses any other
             operands = tuple(map(_without_selector, operands, shapes))
-        if name in ("rcp", "div") and not self._program.may_be_cancelled:
-            self._program.may_be_cancelled = self._setters.may_be_cancelled(instruction)
         if name in stack.DECODERS and not self._has_stack:
             self._make_room_for_a_stack(instruction)
         rule, readers, writer = binder.bind(rule, instruction, operands, kinds)
