@@ -131,7 +131,9 @@ class Reporter:
         """
         options = self._host.options
         job = job_of(self._host, item)
-        if not job or options.repeat > 1 or options.against or job.setup != running.setup:
+        if not job or job.setup != running.setup:
+            return
+        if options.repeat > 1 or options.against or options.work:
             return
         if not is_built_in(item) or job.case.option != "capture" or may_not_run(item):
             return
