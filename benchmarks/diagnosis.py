@@ -35,6 +35,7 @@ from pytest_d4r.support import progress
 from tests.doubles.free_device import FreeDevice
 
 DOUBLE = "the double"
+SHARE_LAUNCHES = 20
 LONGEST_SECONDS = 0.5  # of a launch that faults are planted in
 _VALUE = r"(%\w+|0[fd]\w+|-?\d+)"
 # A kind of fault, what it matches in a statement, and what it puts there.
@@ -89,60 +90,74 @@ def opened(capture, device="cpu"):
 
 def loaded(capture, number, device="cpu"):
     run = opened(capture, device)
-    return load_case(run.cases[number], run.candidate())
+    return load_case(run, run.cases[number], run.candidate())
 
 
 def judge_a_right_device(capture, device, numbers):
     """The findings, the seconds for them, and the seconds for replaying on both devices."""
-    findings, seconds, replaying = [], 0, 0
     clock = time.perf_counter if device.startswith(("cuda", "zluda")) else time.process_time
     name = "cpu" if device == DOUBLE else device
-    # Each starts cold, and the diagnosis comes first, so it gains nothing from a cache.
-    for is_replay in (False, True):
-        suspect = (
-            FreeDevice(seed=numbers[0]) if device == DOUBLE else opened(capture, name).candidate()
-        )
-        cpu = Reference(cores=1)
+    run = opened(capture, name)
+
+    def cold_devices():
+        suspect = FreeDevice(seed=numbers[0]) if device == DOUBLE else run.candidate()
         suspect.close()
         parse.cache_clear()
-        investigation = Investigation(Suspect(device, suspect), cpu)
-        for number in numbers:
-            case = opened(capture, name).cases[number]
-            started = clock()
-            found = loaded(capture, number, name)
-            if not is_replay:
-                findings.append(investigation.judge(case.id, found))
-                seconds += clock() - started
-            elif found.own:
-                with suppress(D4rError):
-                    differing(found.own, cpu.run(found.own), suspect.run(found.own))
-                replaying += clock() - started
-    return findings, seconds, replaying
+        return Reference(cores=1), suspect
+
+    cpu, suspect = cold_devices()
+    started = clock()
+    investigation = Investigation(Suspect(device, suspect), cpu)
+    for number in numbers:
+        investigation.judge(run.cases[number].id, loaded(capture, number, name))
+    seconds = clock() - started
+    if device == DOUBLE:  # its own rewriting would be most of the time
+        return investigation.judged, 0, 0
+    cpu, suspect = cold_devices()
+    started = clock()
+    for number in numbers:
+        with suppress(D4rError):
+            if launch := loaded(capture, number, name).own:
+                differing(launch, cpu.run(launch), suspect.run(launch))
+    suspect.close()
+    return investigation.judged, seconds, clock() - started
 
 
-def accusations(pool, captures, devices, jobs):
+def shares_of(capture):
+    """Each kernel's launches stay together, since they share its compiles."""
+    by_kernel = defaultdict(list)
+    for number, case in enumerate(opened(capture).cases):
+        by_kernel[case.kernel].append(number)
+    shares = [[]]
+    for numbers in by_kernel.values():
+        if len(shares[-1]) >= SHARE_LAUNCHES:
+            shares.append([])
+        shares[-1] += numbers
+    return shares
+
+
+def accusations(pool, captures, devices):
+    jobs = {
+        (capture, device): [
+            pool.submit(judge_a_right_device, capture, device, each) for each in shares_of(capture)
+        ]
+        for device in devices
+        for capture in captures
+    }
     is_sound = True
-    print("| capture | device | " + " | ".join(Finding) + " | time over replaying |")
-    for capture in captures:
-        count = len(opened(capture).cases)
-        for device in devices:
-            shares = [list(range(count))[n::jobs] for n in range(min(jobs, count))]
-            done = [pool.submit(judge_a_right_device, capture, device, each) for each in shares]
-            findings, seconds, replaying = zip(*(each.result() for each in done), strict=True)
-            judged = [each for share in findings for each in share if each.has_ptx]
-            counts = Counter(each.finding for each in judged)
-            cells = [capture.name, device, *(str(counts[each]) for each in Finding)]
-            print(
-                f"| {' | '.join(cells)} | {sum(seconds) / max(sum(replaying), 1e-9):.1f} |",
-                flush=True,
-            )
-            for each in judged:
-                if each.finding not in (Finding.RIGHT, Finding.LEGAL):
-                    print(
-                        f"  {each.finding}: {each.launch[:60]}: {each.reason[:200]!r}",
-                        file=sys.stderr,
-                    )
-            is_sound &= not counts[Finding.WRONG] and not counts[Finding.REFUSED]
+    print(f"| capture | device | {' | '.join(Finding)} | seconds | over replaying |")
+    for (capture, device), shares in jobs.items():
+        findings, seconds, replaying = zip(*(each.result() for each in shares), strict=True)
+        judged = [each for share in findings for each in share if each.has_ptx]
+        counts = Counter(each.finding for each in judged)
+        cells = [capture.name, device, *(str(counts[each]) for each in Finding)]
+        if any(replaying):
+            cells += [f"{sum(seconds):.1f}", f"{sum(seconds) / sum(replaying):.1f}"]
+        print(f"| {' | '.join(cells)} |", flush=True)
+        for each in judged:
+            if each.finding not in (Finding.RIGHT, Finding.LEGAL):
+                print(f"  {each.finding}: {each.launch[:60]}: {each.reason[:200]}", file=sys.stderr)
+        is_sound &= not counts[Finding.WRONG] and not counts[Finding.REFUSED]
     return is_sound
 
 
@@ -265,7 +280,7 @@ def main():
     captures, jobs = arguments.captures, arguments.jobs
     devices = [] if arguments.only_faults else arguments.device or ["cpu:nearest", DOUBLE]
     with ProcessPoolExecutor(jobs) as pool:
-        is_sound = not devices or accusations(pool, captures, devices, jobs)
+        is_sound = not devices or accusations(pool, captures, devices)
         if arguments.faults:
             is_sound &= faults(pool, captures, arguments.faults, jobs)
     return int(not is_sound)

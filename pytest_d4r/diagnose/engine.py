@@ -29,6 +29,7 @@ from pytest_d4r.diagnose.probes import (
     find_probes,
     kernel_of,
 )
+from pytest_d4r.diagnose.pruning import alone
 from pytest_d4r.diagnose.reading import Clue, Culprit, read_span
 from pytest_d4r.diagnose.reference import Reference, differing, is_within_tolerance, starts
 from pytest_d4r.diagnose.tracer import Sides, Tracer
@@ -80,7 +81,7 @@ def diagnose(sides: Sides, cpu: Reference, *, heeds_tolerances: bool = False) ->
         if diagnosis.finding is Finding.LEGAL:
             passed = diagnosis
         elif diagnosis.finding is not Finding.RIGHT:
-            return replace(diagnosis, sides=sides)
+            return replace(diagnosis, sides=diagnosis.sides or sides)
     return passed
 
 
@@ -143,7 +144,8 @@ class Difference:
     """Between the outputs of two sides. `actual` are the suspect's."""
 
     def __init__(self, sides: Sides, actual: Outputs) -> None:
-        self._sides = sides
+        reference_side, suspect_side = (each.of(alone(each.launch)) for each in sides)
+        self._sides = sides = reference_side, suspect_side
         self._actual = actual
         self._launch = sides[REFERENCE].launch
         reference, suspect = (kernel_of(each.launch.module, each.launch.kernel) for each in sides)
@@ -172,7 +174,7 @@ class Difference:
         if may_be_legal and (second := self._witness(with_nans=not has_nans)).holds:
             return Diagnosis(Finding.LEGAL, freedoms=frozenset(second.freedoms))
         if culprits := _wrong_results(scan, witness):
-            return Diagnosis(Finding.WRONG, culprits=culprits)
+            return Diagnosis(Finding.WRONG, culprits=culprits, sides=self._sides)
         if undefined:
             return Diagnosis(Finding.UNDEFINED, undefined)
         return self._without_a_wrong_result(scan, witness)
@@ -191,7 +193,7 @@ class Difference:
     def _without_a_wrong_result(self, scan: _Scan, witness: _Witness) -> Diagnosis:
         clues = sorted(scan.culprits, key=lambda each: (each.clue, each.order))
         if clues and clues[0].clue <= Clue.BRANCH and not scan.has_vanished:
-            return Diagnosis(Finding.WRONG, culprits=(clues[0],))
+            return Diagnosis(Finding.WRONG, culprits=(clues[0],), sides=self._sides)
         if scan.doubts:
             line, statement = scan.doubts[0].line, self._kernel.parsed.statement(scan.doubts[0])
             reason = f"it differs, and so does `{statement}` at line {line}, which we cannot judge"
@@ -208,7 +210,7 @@ class Difference:
         # Among atomics and volatile accesses, the schedule decides what a load reads.
         is_scheduled = depends_on_the_schedule(self._kernel)
         if clues and not (scan.has_vanished or is_scheduled):
-            return Diagnosis(Finding.WRONG, culprits=(clues[0],))
+            return Diagnosis(Finding.WRONG, culprits=(clues[0],), sides=self._sides)
         reason = "it differs, and no traced instruction is to blame"
         if scan.has_vanished:
             reason = "it differs, but the difference vanishes once the kernel is instrumented"

@@ -12,6 +12,8 @@ from functools import partial
 from itertools import product
 from math import prod
 
+import numpy as np
+
 from pytest_d4r.devices.compiler.refusals import find_refusals
 from pytest_d4r.devices.protocol import Device
 from pytest_d4r.diagnose.dataflow import unrounded_type
@@ -169,7 +171,7 @@ def _observed(sides: Sides, launch: Launch) -> Values:
     values = {}
     for each in span.executions:
         probe = each.probe
-        last = each.records[SUSPECT].take(each.threads.argmax(keepdims=True))
+        last = each.records[SUSPECT].take(np.array([each.threads.argmax()]))
         for position, register in enumerate(probe.operands + probe.results):
             line = probe.instruction.line if position >= len(probe.operands) else 0
             values[line, register.name] = int(last.column(position)[0])

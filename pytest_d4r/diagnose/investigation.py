@@ -41,7 +41,7 @@ REDUCING_SECONDS = 120  # for each fault, unless reducing is all that was asked 
 _MOST_REFUSALS_IN_A_KERNEL = 8
 # What any kernel needs to show a fault at all.
 _SCAFFOLDING = re.compile(
-    r"(ret|mov|cvta|bra(\.uni)?|(ld|st)\.(param|global))(\.\w+)*$|mad\.wide\."
+    r"(ret|mov|cvta|bra|(ld|st)\.(param|global)|(mad|mul)\.wide|(add|cvt)\.[su]64)\b"
 )
 
 
@@ -127,7 +127,7 @@ class Investigation:
             raise
         if is_refused:
             self._refused_modules.setdefault(whole, False)
-            alone = pruning.isolated(whole, pruning.roots_of(edited))
+            alone = pruning.alone(edited).module
             if faults := self.refusals(whole, alone, edited.kernel):
                 for fault in faults:
                     fault.launches.append(name)
@@ -157,7 +157,7 @@ class Investigation:
 
     def find_refused_kernel(self, module: Module) -> None:
         def is_refused(kernels: list[str]) -> bool:
-            part = pruning.isolated(module, kernels)
+            part = pruning.isolated(module, tuple(kernels))
             return any(refusal_of(self._suspect.device, part, each) for each in kernels)
 
         kernels = entry_names(module.ptx)
@@ -171,7 +171,7 @@ class Investigation:
         while len(kernels) > 1:
             first, second = kernels[: len(kernels) // 2], kernels[len(kernels) // 2 :]
             kernels = first if is_refused(first) else second
-        if not self.refusals(module, pruning.isolated(module, kernels), kernels[0]):
+        if not self.refusals(module, pruning.isolated(module, tuple(kernels)), kernels[0]):
             words = self._words(words, module)
             self.faults.append(Fault(Finding.REFUSED, "", module, (), words))
 
@@ -232,6 +232,7 @@ class Investigation:
     def _words(self, words: str, module: Module) -> str:
         """ZLUDA's library often says no more than CUDA_ERROR_UNKNOWN."""
         log = self._suspect.offline_log(module)
+        words = words.replace(module.origin, "the module")
         return f"{words}\nits offline compiler says: {log}" if log else words
 
     def _blame(self, culprit: Culprit, sides: Sides, whole: Module, name: str) -> None:

@@ -25,6 +25,7 @@ from pytest_d4r.model.launch import FILTERS, NORMALIZED_COORDINATES
 from pytest_d4r.ptx.bounds import OF_AN_ANGLE, bound_of, wider_bounds
 from pytest_d4r.ptx.syntax import TYPE_BYTES, Address, family, flatten, spell, types_in
 
+_NO_BOUND = -1.0  # which nothing is within, not even a zero of the other sign
 _FP8_STEP = 2.0**-13  # Ada's tensor cores keep no more of a sum of FP8 products
 _TEXEL_STEP = 1 / 256  # a texture unit holds a position with eight bits of fraction
 _AXES = {"1d": 1, "2d": 2, "3d": 3, "a1d": 1, "a2d": 2}
@@ -74,8 +75,10 @@ def rule_on(launch: Launch, reference: Records, suspect: Records, images: Array)
                 return None
             centre, bound = found
             is_legal |= _are_alike(element, centre, got) | _is_within(probe, centre, got, bound)
+            # Where a part of a sum can overflow, the order of its terms decides everything.
+            is_legal |= np.isposinf(bound) & ~np.isnan(element.values(own))
             offset = np.abs(element.values(centre) - element.values(own))
-            slack = np.nan_to_num(bound + offset, posinf=0).max(axis=1)
+            slack = np.nan_to_num(bound + offset, posinf=0).max(axis=1, initial=0)
     return Ruling(np.all(is_legal, axis=1), slack)
 
 
@@ -102,7 +105,9 @@ def _is_within(probe: Probe, centre: Array, got: Array, bound: Array) -> Array:
     is_within &= np.isfinite(wanted) | (np.abs(found) > limits.max / 2)
     if ".ftz" in probe.opcode:
         least = limits.smallest_normal
-        is_tiny = (np.abs(wanted) <= least + bound) & (np.abs(found) <= least + bound)
+        is_tiny = (
+            (bound >= 0) & (np.abs(wanted) <= least + bound) & (np.abs(found) <= least + bound)
+        )
         is_within |= is_tiny & (wanted * found == 0) & (np.signbit(wanted) == np.signbit(found))
         is_within &= (found == 0) | (np.abs(found) >= least)
     return is_within
@@ -128,7 +133,11 @@ def _approximated(records: Records, element: Element) -> tuple[Array, Array] | N
     if family(probe.instruction) in OF_AN_ANGLE:
         for applies, wider in wider_bounds(operands[0].view(np.float32)[:, None]):
             bound = np.where(applies, wider.abs, bound)
-    return nearest, bound
+    # An infinity is not near anything, and the ISA lists each zero that a special operand gives.
+    sources = [element.values(each.view(element.bits)).reshape(nearest.shape) for each in operands]
+    is_special = np.any([(each == 0) | np.isinf(each) for each in sources], axis=0)
+    is_exact = np.isinf(element.values(nearest)) | (is_special & (size == 0))
+    return nearest, np.where(is_exact, _NO_BOUND, bound)
 
 
 def _accumulated(records: Records, element: Element) -> tuple[Array, Array]:
@@ -140,7 +149,6 @@ def _accumulated(records: Records, element: Element) -> tuple[Array, Array]:
     limits = _limits(ELEMENTS[min(result, addend)])  # f16, if either is
     step = max(limits.eps, _FP8_STEP if factor in ("e4m3", "e5m2") else 0)
     sizes = element.values(_elements(records.aids, probe, element))
-    sizes = np.nan_to_num(sizes, posinf=_limits(element).max)
     bound = (int(depth[1]) + 4) * step * sizes + limits.smallest_normal
     return _elements(records.results, probe, element), bound
 
@@ -175,26 +183,30 @@ def _filtered(
 ) -> Ruling | None:
     """A position and each weight may be off by a step. The result rounds as a texel does."""
     probe = reference.probe
-    instruction = probe.instruction
     shape, sampler = texture.shape, texture.sampler
+    written = [spell(each) for each in flatten(probe.instruction.operands[0])]
     reading = _reading(launch, texture, reference)
-    if not reading or any(each.type != "b32" for each in probe.results) or "f16" in probe.opcode:
+    if not reading or any(
+        each.type == "pred" or each.name not in written for each in probe.results
+    ):
         return None
     sampling, place, offset = reading
-    is_normalized = sampler.flags & NORMALIZED_COORDINATES
-    texel = [
-        1 / side if is_normalized else 1 for side in (shape.width, shape.slice_height, shape.slices)
-    ]
-    written = [spell(each) for each in flatten(instruction.operands[0])]
-    channels = [written.index(each.name) if each.name in written else 4 for each in probe.results]
-    is_gather = family(instruction) == "tld4"
-    is_blended = (
-        sampler.filter == FILTERS["linear"] and not is_gather and not sampling.gives_integers
+    result = probe.float_result or ELEMENTS["u32"]
+    own, got = (_elements(each.results, probe, result) for each in (reference, suspect))
+    halves = range(own.shape[1] // len(probe.results))
+    channels = np.array(
+        [len(halves) * written.index(e.name) + n for e in probe.results for n in halves]
     )
-    if max(channels) >= (4 if is_gather else shape.channels):
+    is_gather = family(probe.instruction) == "tld4"
+    is_stored = channels < (4 if is_gather else shape.channels)
+    if (own != got)[:, ~is_stored].any():  # the ISA does not say what the other channels hold
         return None
+    own, got = own[:, is_stored], got[:, is_stored]
+    is_blended = sampler.filter == FILTERS["linear"] and not (is_gather or sampling.gives_integers)
 
     reach = 0.5 + _TEXEL_STEP if is_blended else _TEXEL_STEP
+    sides = shape.width, shape.slice_height, shape.slices
+    texel = [1 / side if sampler.flags & NORMALIZED_COORDINATES else 1 for side in sides]
     read = []
     for shifts in product((-reach, 0, reach), repeat=len(place)):
         moved = [at + shift * size for at, shift, size in zip(place, shifts, texel, strict=False)]
@@ -202,27 +214,33 @@ def _filtered(
             words = sampling.gather(moved, offset, "rgba".index(probe.opcode.split(".")[1]))
         else:
             words = sampling.point(moved, offset)
-        read.append(words[:, channels])
-    taps = np.stack(read)
-    if not probe.float_result or sampling.gives_integers:
-        return Ruling((taps == suspect.results).all(axis=2).any(axis=0), np.zeros(taps.shape[1]))
+        read.append(words[:, channels[is_stored]])
+    if not result.is_float or sampling.gives_integers:
+        return Ruling((np.stack(read) == got).all(axis=2).any(axis=0), np.zeros(len(got)))
 
-    f32 = ELEMENTS["f32"]
-    own, got, values = f32.values(reference.results), f32.values(suspect.results), f32.values(taps)
-    element = shape.format.element
-    largest = np.abs(values).max(axis=0)
-    if not is_blended:  # a normalized integer becomes a float with one rounding
-        error = 0 if element.is_float else 2.0**-23 * np.nan_to_num(largest)
-        is_a_tap = _are_alike(f32, taps, suspect.results) | (np.abs(values - got) <= error)
-        return Ruling(is_a_tap.all(axis=2).any(axis=0), np.zeros(len(own)))
-    rounding = 1 / max(element.scale, 255)
-    if element.is_float:
-        limits = _limits(element)
-        rounding = 4 * limits.eps * largest + limits.smallest_normal
-    bound = (len(place) + 1) * _TEXEL_STEP * np.ptp(values, axis=0) + rounding
+    taps = ELEMENTS["f32"].values(np.stack(read))
+    own, got = result.values(own), result.values(got)
+    stored = shape.format.element
+    largest = np.abs(taps).max(axis=0)
+    if not is_blended:  # a texel of another type than the result's is rounded once
+        is_exact = stored.is_float and stored.size <= result.size
+        error = 0 if is_exact else _rounding(result, np.nan_to_num(largest, posinf=0))
+        is_a_tap = (taps == got) | (np.abs(taps - got) <= error) | np.isnan(taps) & np.isnan(got)
+        return Ruling(is_a_tap.all(axis=2).any(axis=0), np.zeros(len(got)))
+    bound = (len(place) + 1) * _TEXEL_STEP * np.ptp(taps, axis=0) + _rounding(result, largest)
+    if stored.is_float:
+        bound += 4 * _rounding(stored, largest)
+    else:
+        bound += 1 / (stored.scale if stored.scale > 1 else np.iinfo(stored.dtype).max)
     # Whether a tap that is not finite counts at a weight near zero is the device's choice.
-    is_legal = (np.abs(got - own) <= bound) | ~np.isfinite(largest)
+    is_legal = (got == own) | (np.abs(got - own) <= bound) | ~np.isfinite(largest)
     return Ruling(is_legal.all(axis=1), np.nan_to_num(bound, posinf=0).max(axis=1))
+
+
+def _rounding(element: Element, sizes: Array) -> Array:
+    """A unit in the last place, or what flushing a denormal loses."""
+    limits = _limits(element)
+    return limits.eps * sizes + limits.smallest_normal
 
 
 def _reading(

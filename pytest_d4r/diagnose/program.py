@@ -15,10 +15,11 @@ from pytest_d4r.model import Module
 from pytest_d4r.run.cases import Case
 from pytest_d4r.run.options import Options
 from pytest_d4r.run.run import Run
-from pytest_d4r.run.side import Side
+from pytest_d4r.run.side import DeviceChoice, Side
 from pytest_d4r.support import progress
 from pytest_d4r.support.outputs import refuse_inside
 from pytest_d4r.support.processes import command_line
+from pytest_d4r.zluda.switches import Switches
 
 _NO_PTX = "has no PTX"  # a capture keeps nothing of a mark but its words
 _PROGRESS_SECONDS = 2
@@ -39,7 +40,7 @@ def diagnose_program(run: Run, output: Path, *, reduces_first: bool = False) -> 
             if time.monotonic() > shown + _PROGRESS_SECONDS:
                 shown = time.monotonic()
                 progress.show(f"launch {number:,} of {len(cases):,}: {case.id}")
-            loaded = load_case(case, side)
+            loaded = load_case(run, case, side)
             investigation.judge(case.id, loaded, run.options.timeout or _CPU_SECONDS)
             if reduces_first and investigation.faults:
                 break
@@ -56,13 +57,14 @@ def reduce_a_module(run: Run, module: Module, output: Path) -> Answer:
     return _answer(investigation, side, run.options, output)
 
 
-def load_case(case: Case, side: Side) -> Loaded:
+def load_case(run: Run, case: Case, side: Side) -> Loaded:
     """The reference runs the case's own module, whatever the suspect's edit is."""
+    cpu = run.device(DeviceChoice("cpu"), Switches())  # for what a recipe's earlier launches leave
     launches = []
     mark = ""
     for each in [replace(side, edit=None), side] if side.edits(case) else [side]:
         try:
-            launches.append(case.load(each, None))
+            launches.append(case.load(each, cpu))
         except MarkedError as error:
             mark = str(error)
             launches.append(error.launch)

@@ -6,8 +6,9 @@ It must also work on a module that no parser accepts, since that may be the very
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import lru_cache
 from typing import NamedTuple
 
 from pytest_d4r.model import Launch, Module
@@ -59,10 +60,16 @@ def _items(text: str) -> Iterator[_Item]:
             start, head_end, is_initialized = mark.end(), 0, False
 
 
-def isolated(module: Module, roots: Collection[str]) -> Module:
-    """With these kernels and variables, all that they name, and no comment or line information."""
+@lru_cache(maxsize=8)
+def _outline(module: Module) -> tuple[str, list[_Item]]:
     text = _FOR_DEBUGGERS.sub(lambda match: blanked(match[0]), blank_comments(module.ptx))
-    items = list(_items(text))
+    return text, list(_items(text))
+
+
+@lru_cache(maxsize=32)
+def isolated(module: Module, roots: tuple[str, ...]) -> Module:
+    """With these kernels and variables, all that they name, and no comment or line information."""
+    text, items = _outline(module)
     by_name: dict[str, list[_Item]] = {}
     for item in items:
         for name in item.names:
@@ -79,10 +86,15 @@ def isolated(module: Module, roots: Collection[str]) -> Module:
     return Module("".join([*pieces, "\n"]), module.origin)
 
 
-def roots_of(launch: Launch) -> list[str]:
+def roots_of(launch: Launch) -> tuple[str, ...]:
     """What a device looks up in the module."""
     references = [each.reference for each in launch.textures + launch.surfaces]
-    return [launch.kernel, *(each.symbol for each in launch.variables), *filter(None, references)]
+    return launch.kernel, *(each.symbol for each in launch.variables), *filter(None, references)
+
+
+def alone(launch: Launch) -> Launch:
+    """A library's module has hundreds of kernels, which would be compiled again with each edit."""
+    return replace(launch, module=isolated(launch.module, roots_of(launch)))
 
 
 def without_idle_labels(text: str) -> str:

@@ -4,9 +4,9 @@ Each pass has a list of places and one edit. It tries the edit on all places at 
 and so on, and keeps each result that passes the test. The passes repeat until none gains anything.
 Every edit keeps to ptxas's rules. Whether the kernel is still defined is for the test to say.
 
-A kernel that need only be compiled just loses statements. One that must run loses its stores and
-branches, has results replaced by constants or by operands, and then loses what that leaves dead.
-Last go its data, which become zeros, and its names.
+A kernel loses its stores and branches, has results replaced by constants or by operands, and then
+loses what that leaves dead. One that need only be compiled can lose any other statement too. Last
+go the data, which become zeros, and the names.
 """
 
 import re
@@ -76,7 +76,7 @@ def reduce_launch(
 
     `observe` tells what one failing thread computes, which gives the constants that are tried.
     """
-    reducer = Reducer(launch, fails, seconds, runs=True)
+    reducer = Reducer(launch, fails, seconds)
     return reducer.finish(partial(reducer.shrink_a_run, observe))
 
 
@@ -90,7 +90,7 @@ def reduce_module(
 ) -> Reduction:
     """For a kernel that need only be compiled. `fails` is also given the kernel's present name."""
     launch = Launch(module, kernel, grid=(1, 1, 1), block=(1, 1, 1))
-    reducer = Reducer(launch, lambda each: fails(each.module, each.kernel), seconds, runs=False)
+    reducer = Reducer(launch, lambda each: fails(each.module, each.kernel), seconds)
     return reducer.finish(partial(reducer.shrink_a_compile, suspected_lines))
 
 
@@ -103,11 +103,11 @@ def without_opcodes(module: Module, kernel: str, opcodes: Collection[str]) -> Mo
 class Reducer:
     """`launch` is the smallest so far that fails."""
 
-    def __init__(self, launch: Launch, fails: Test, seconds: float = 0, *, runs: bool) -> None:
+    def __init__(self, launch: Launch, fails: Test, seconds: float = 0) -> None:
         self.launch = launch
         self._original = launch
         self._fails = fails
-        self._runs = runs
+        self._drops_the_dead = False
         self._started = self._reported = time.monotonic()
         self._seconds = seconds
         self._tried = {launch.module.digest}
@@ -140,28 +140,40 @@ class Reducer:
 
     def shrink_a_compile(self, suspected_lines: Collection[int]) -> None:
         self._try_text(self.launch.module.ptx)
-        if suspected_lines:
-            others = [each for each in _removable(self._code) if each.line not in suspected_lines]
-            self._try_edits(_removed(self._code, others))
-        before = None
-        while self.launch is not before:
-            before = self.launch
-            self._edit_in_chunks(_removable, _removed)
+        others = [each for each in _removable(self._code) if each.line not in suspected_lines]
+        if suspected_lines and self._try_edits(_removed(self._code, others)):
+            return
+        # A parser refuses a dead statement too. A back end never sees one.
+        if not self._try_edits(_removed(self._code, _effects(self._code))):
+            self._drops_the_dead = True
+            self._until_stable(lambda: self._shrink_the_code({}))
+            self._drops_the_dead = False
+        self._until_stable(lambda: self._edit_in_chunks(_removable, _removed))
 
     def shrink_a_run(self, observe: Callable[[Launch], Values]) -> None:
+        def shrink() -> None:
+            self._shrink_the_grid()
+            self._shrink_the_code(observe(self.launch))
+
+        self._drops_the_dead = True
         self._try_text(self.launch.module.ptx)
+        self._until_stable(shrink)
+        self._drop_arguments()
+        self.zero_data()
+
+    def _until_stable(self, shrink: Callable[[], None]) -> None:
         before = None
         while self.launch is not before:
             before = self.launch
-            self._shrink_the_grid()
-            self._edit_in_chunks(_effects, _removed)
-            self._edit_in_chunks(_guarded, _unguarded)
-            self._edit_in_chunks(_computed, partial(_made_constant, observe(self.launch)))
-            for position in range(3):
-                self._edit_in_chunks(partial(_forwarding, position), partial(_bypassed, position))
-            self._edit_in_chunks(_copies, _propagated)
-        self._drop_arguments()
-        self.zero_data()
+            shrink()
+
+    def _shrink_the_code(self, values: Values) -> None:
+        self._edit_in_chunks(_effects, _removed)
+        self._edit_in_chunks(_guarded, _unguarded)
+        self._edit_in_chunks(_computed, partial(_made_constant, values))
+        for position in range(3):
+            self._edit_in_chunks(partial(_forwarding, position), partial(_bypassed, position))
+        self._edit_in_chunks(_copies, _propagated)
 
     def _try(self, candidate: Launch) -> bool:
         now = time.monotonic()
@@ -184,7 +196,7 @@ class Reducer:
         launch = self.launch
         module = Module(text, launch.module.origin)
         try:
-            while self._runs and (dead := _dead(code := Kernel(module, launch.kernel))):
+            while self._drops_the_dead and (dead := _dead(code := Kernel(module, launch.kernel))):
                 module = _edited(code, dict.fromkeys(dead, ""))
             module = pruning.isolated(module, pruning.roots_of(launch))
             module = Module(pruning.without_idle_labels(module.ptx), module.origin)

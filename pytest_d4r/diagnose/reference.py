@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from pytest_d4r.devices.cpu.device import CpuDevice
 from pytest_d4r.diagnose.probes import kernel_of
+from pytest_d4r.diagnose.pruning import alone
 from pytest_d4r.diagnose.reading import is_integer_division
 from pytest_d4r.errors import DeviceError
 from pytest_d4r.judge.metrics import measure
@@ -40,6 +41,7 @@ class Reference(CpuDevice):
 
     def why_undefined(self, launch: Launch, timeout: float = 0) -> str:
         """Empty if no race is found, and no undefined value reaches an output."""
+        launch = alone(launch)
         races = self.races(launch, timeout=timeout, undefined_fill=0)
         for race in races.findings:
             if not race.kind.startswith("unwritten"):  # many kernels discard what they read there

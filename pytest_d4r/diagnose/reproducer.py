@@ -131,7 +131,7 @@ def _with_needed_texels(suspect: SideLaunch, actual: Outputs) -> Launch:
             return False
         return not differing(compared, actual, suspect.of(launch).run())
 
-    reducer = Reducer(whole, is_alike, runs=True)
+    reducer = Reducer(whole, is_alike)
     reducer.zero_data()
     return reducer.launch
 

@@ -233,7 +233,7 @@ def _fault_lines(fault: Fault, folder: Path) -> Iterator[str]:
     if fault.launches:
         first, *others = fault.launches
         spread = f" and {counted(len(others), 'more launch')}" if others else ""
-        if (more := len(fault.places) - len(fault.statements)) > 0:
+        if len(fault.statements) == 1 and (more := len(fault.places) - 1) > 0:
             spread += f", also at {counted(more, 'other line')}"
         yield f"  in {first}{spread}"
     if (reduction := fault.reduction) and reduction.is_finished:

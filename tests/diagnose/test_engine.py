@@ -113,6 +113,19 @@ def test_each_kind_of_instruction_can_be_blamed(body, statement, fault, clue):
     assert blamed(diagnosis) == [(clue, statement.removeprefix("@p ").split()[0])]
 
 
+@pytest.mark.parametrize(
+    ("statement", "result"),
+    [
+        ("ex2.approx.f32 d, 200.0;", "0f7F7FFFFF"),
+        ("sqrt.approx.f32 d, 0f80000000;", "0f00000000"),
+        ("ex2.approx.ftz.f32 d, -140.0;", "0f00000001"),
+    ],
+)
+def test_an_approximation_has_no_freedom_where_the_isa_names_its_result(statement, result):
+    device = FreeDevice(faults={statement: f"mov.f32 d, {result};"})
+    assert blamed(diagnosed(launch_of(statement), device)) == [("RESULT", statement.split()[0])]
+
+
 def test_a_point_filter_gets_no_blends_allowance():
     device = FreeDevice(faults={TEX: TEX + " mul.rn.f32 d, d, 0f3F800001;"})
     assert blamed(diagnosed(launch_of(TEX, linear=False), device))[0][0] == "RESULT"

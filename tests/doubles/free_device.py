@@ -195,7 +195,13 @@ class _Translation:
         chance = self._chance(instruction)
         if name in ("rcp", "sqrt"):
             mode = ("rz", "rp", "rm")[chance % 3]
-            return [_spelled(instruction, instruction.opcode.replace("approx", mode))]
+            directed = instruction._replace(operands=(Name("free_r"), instruction.operands[1]))
+            return [
+                ".reg .f32 free_r; .reg .pred free_p;",
+                _spelled(directed, instruction.opcode.replace("approx", mode)),
+                _spelled(instruction),
+                f"testp.finite.f32 free_p, {target}; @free_p mov.f32 {target}, free_r;",
+            ]
         statements = [
             ".reg .b32 free_r, free_s; .reg .pred free_p;",
             _spelled(instruction),
