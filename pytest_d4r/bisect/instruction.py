@@ -12,7 +12,7 @@ from typing import Any
 from pytest_d4r.bisect.answer import Answer
 from pytest_d4r.diagnose.engine import Diagnosis, Finding, diagnose
 from pytest_d4r.diagnose.probes import REFERENCE, SUSPECT, Freedom
-from pytest_d4r.diagnose.reference import Reference
+from pytest_d4r.diagnose.reference import Reference, passing_stray_loads
 from pytest_d4r.diagnose.reproducer import of_one_instruction
 from pytest_d4r.diagnose.tracer import SideLaunch
 from pytest_d4r.diagnose.wording import REASONS, culprit_facts, statement_on, value_lines
@@ -54,8 +54,6 @@ def bisect_instruction(run: Run, search: InstructionSearch) -> Answer:
                 progress.show(f"{case.id} is passed over, as it is marked: {mark}")
                 continue
             reference = SideLaunch(search.good, good, launches[REFERENCE], good.timeout)
-            if good.name == "cpu":  # this one goes on past a stray load
-                reference = reference._replace(device=cpu)
             suspect = SideLaunch(search.bad, bad, launches[SUSPECT])
             diagnosis = diagnose((reference, suspect), cpu, heeds_tolerances=True)
             findings[diagnosis.finding] += 1
@@ -82,7 +80,8 @@ def _open(run: Run, name: str, other: str) -> Side:
         choice = choice.other_side(devices[0], "--good or --bad")
     switches = run.only_switches if takes_switches(choice) else Switches()
     edit = Edit(Path(name), run.options) if is_source(name) else run.edits[0]
-    return replace(run.device(choice, switches), edit=edit)
+    side = run.device(choice, switches)
+    return replace(side, backend=passing_stray_loads(side.backend), edit=edit)
 
 
 def _agreement(findings: Counter[Finding], freedoms: set[Freedom], cases: int) -> Answer:

@@ -31,7 +31,13 @@ from pytest_d4r.diagnose.probes import (
 )
 from pytest_d4r.diagnose.pruning import alone
 from pytest_d4r.diagnose.reading import Clue, Culprit, read_span
-from pytest_d4r.diagnose.reference import Reference, differing, is_within_tolerance, starts
+from pytest_d4r.diagnose.reference import (
+    Reference,
+    differing,
+    is_within_tolerance,
+    starts,
+    with_margins,
+)
 from pytest_d4r.diagnose.tracer import Sides, Tracer
 from pytest_d4r.errors import D4rError, DeviceError, OutOfMemoryError, TimeLimitError
 from pytest_d4r.judge.parts import SurfacePart
@@ -97,7 +103,17 @@ def _diagnose(sides: Sides, cpu: Reference, heeds_tolerances: bool) -> Diagnosis
     except (OutOfMemoryError, TimeLimitError):
         raise
     except DeviceError as error:
-        return _of_a_failure(sides, cpu, f"it does not run on {suspect.name}: {error}")
+        if undefined := cpu.why_undefined(launch, reference.timeout):
+            return Diagnosis(Finding.UNDEFINED, undefined)
+        if not (stray := cpu.stray_load(launch, reference.timeout)):
+            failure = f"it does not run on {suspect.name}: {error}"
+            return Diagnosis(Finding.UNCHECKED, failure, needs_reducing=True, failure=failure)
+        # A device is free to stop at a stray load, even if its value is discarded.
+        sides = reference.of(with_margins(launch)), suspect.of(with_margins(suspect.launch))
+        if cpu.stray_load(sides[REFERENCE].launch, reference.timeout):
+            return Diagnosis(Finding.UNDEFINED, stray)
+        diagnosis = _diagnose(sides, cpu, heeds_tolerances)
+        return replace(diagnosis, sides=diagnosis.sides or sides)
     if not differing(launch, expected, actual):
         return Diagnosis(Finding.RIGHT)
     if heeds_tolerances and is_within_tolerance(launch, expected, actual):
@@ -106,17 +122,6 @@ def _diagnose(sides: Sides, cpu: Reference, heeds_tolerances: bool) -> Diagnosis
     return Difference((reference._replace(timeout=patience), suspect), actual).explain(
         expected, cpu
     )
-
-
-def _of_a_failure(sides: Sides, cpu: Reference, failure: str) -> Diagnosis:
-    reference = sides[REFERENCE]
-    try:  # a GPU is free to stop at a stray load, whatever becomes of its value
-        cpu.run(reference.launch, timeout=reference.timeout, undefined_fill=None)
-    except DeviceError as error:
-        return Diagnosis(Finding.UNDEFINED, str(error))
-    if reason := cpu.why_undefined(reference.launch, reference.timeout):
-        return Diagnosis(Finding.UNDEFINED, reason)
-    return Diagnosis(Finding.UNCHECKED, failure, needs_reducing=True, failure=failure)
 
 
 @dataclass

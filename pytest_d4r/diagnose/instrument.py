@@ -236,11 +236,10 @@ def _fed(number: int, probe: Probe, kernel: Kernel, shadows: "_Shadows") -> Iter
         yield f"setp.eq.and.u32 d4r_is_fed, d4r_v, {2 * number + 1}, d4r_is_fed;"
     if probe.checks_its_feed:
         for position, (name, kind) in enumerate(probe.operands):
-            if kind in ("b16", "b32", "b64"):
-                theirs = Register(f"d4r_word{kind[1:]}_0", kind)
-                word = ROW_HEAD + 1 + words_of(probe.operands[:position])
-                yield from loads([theirs], "d4r_from", word)
-                yield f"setp.eq.and.{kind} d4r_is_fed, {theirs.name}, {name}, d4r_is_fed;"
+            theirs = Register(f"d4r_word{kind[1:]}_0", kind)
+            word = ROW_HEAD + 1 + words_of(probe.operands[:position])
+            yield from loads([theirs], "d4r_from", word)
+            yield f"setp.eq.and.{kind} d4r_is_fed, {theirs.name}, {name}, d4r_is_fed;"
     feed = loads(probe.results, "d4r_from", _first_result(probe), guard="@d4r_is_fed ")
     if probe.freedom is Freedom.ATOMIC_ORDER:
         yield from [*feed, *_fed_atomic(probe, instruction), *_store_results(probe)]

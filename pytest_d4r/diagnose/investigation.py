@@ -152,8 +152,12 @@ class Investigation:
     def finish(self) -> None:
         """A module that does not load stops the program, even if no launch is of the cause."""
         for module, is_explained in list(self._refused_modules.items()):
-            if not is_explained:
-                self.find_refused_kernel(module)
+            try:
+                if not is_explained:
+                    self.find_refused_kernel(module)
+            except D4rError as error:
+                words = f"it does not load, and the search for the cause failed: {error}"
+                self.faults.append(Fault(Finding.REFUSED, "", module, (), words))
 
     def find_refused_kernel(self, module: Module) -> None:
         def is_refused(kernels: list[str]) -> bool:

@@ -105,7 +105,8 @@ class Probe:
     @property
     def checks_its_feed(self) -> bool:
         """Whether the reference can tell by itself that the suspect had the same operands."""
-        return self.freedom in (Freedom.FUSING, Freedom.APPROXIMATION, Freedom.NAN)
+        is_arithmetic = self.freedom in (Freedom.FUSING, Freedom.APPROXIMATION, Freedom.NAN)
+        return is_arithmetic and all(each.type not in ("pred", "b8") for each in self.operands)
 
     @property
     def float_result(self) -> Element | None:

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from pytest_d4r.devices.compiler.device import Compiler
 from pytest_d4r.diagnose.investigation import Investigation, Loaded, Suspect
-from pytest_d4r.diagnose.reference import Reference
+from pytest_d4r.diagnose.reference import Reference, passing_stray_loads
 from pytest_d4r.diagnose.wording import Answer, write_report
-from pytest_d4r.errors import D4rError, MarkedError
+from pytest_d4r.errors import D4rError, MarkedError, UsageError
 from pytest_d4r.model import Module
 from pytest_d4r.run.cases import Case
 from pytest_d4r.run.options import Options
@@ -31,6 +31,11 @@ def diagnose_program(run: Run, output: Path, *, reduces_first: bool = False) -> 
     cases = run.cases
     refuse_inside(output, {case.source for case in cases}, "--output")
     side = run.candidate()
+    if side.name == "cpu" and not any(map(side.edits, cases)):
+        raise UsageError(
+            f"the suspect is the CPU device ({side.reason}), which is the reference too. Name "
+            "another with --zluda or --device, or an edit with --ptx."
+        )
     for line in side.describe():
         progress.show(line)
     with closing(Reference()) as cpu:
@@ -95,7 +100,7 @@ def _suspect(run: Run, side: Side) -> Suspect:
                 return made.log.removeprefix("Error: ")
         return ""
 
-    return Suspect(side.name, side, offline_log)
+    return Suspect(side.name, replace(side, backend=passing_stray_loads(side.backend)), offline_log)
 
 
 def _answer(investigation: Investigation, side: Side, options: Options, output: Path) -> Answer:

@@ -103,6 +103,8 @@ class Reading:
 
 def read_span(span: TracedSpan, differing_images: set[int]) -> Reading:
     reading = Reading()
+    if (unread := span.fed_past_the_stops()).size:
+        reading.unproven.append(unread)
     chains = broken_chains(span)
     for executions in span.executions:
         _Examination(executions, reading).run(differing_images, chains.get(executions.probe))

@@ -7,8 +7,13 @@ several values in turn, and matters only if an output then changes.
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
+from typing import cast
+
+import numpy as np
 
 from pytest_d4r.devices.cpu.device import CpuDevice
+from pytest_d4r.devices.protocol import Device
 from pytest_d4r.diagnose.probes import kernel_of
 from pytest_d4r.diagnose.pruning import alone
 from pytest_d4r.diagnose.reading import is_integer_division
@@ -21,6 +26,7 @@ from pytest_d4r.ptx.syntax import Instruction, register_type, spell
 
 # As a float of any width, these bytes give a large value, a negative one and a NaN.
 _FILLS = (0x7B, 0xFB, 0xFF)
+_MARGIN = 64 << 10
 _CHANGES_BY_ITSELF = re.compile(r"%(clock|globaltimer|n?smid|n?warpid|gridid|pm\d)")
 
 
@@ -53,19 +59,59 @@ class Reference(CpuDevice):
                     continue
             except DeviceError:
                 pass
-            return self._name_the_value(launch, timeout) or next(
+            return self.stray_load(launch, timeout) or next(
                 map(str, races.findings),
                 "an output depends on an unset register, unwritten local memory, a quotient by "
                 "zero, a clock or an address",
             )
         return ""
 
-    def _name_the_value(self, launch: Launch, timeout: float) -> str:
+    def stray_load(self, launch: Launch, timeout: float = 0) -> str:
+        """The error of its first load out of bounds, if it has one."""
         try:
             self.run(launch, timeout=timeout, undefined_fill=None)
         except DeviceError as error:
             return str(error)
         return ""
+
+
+class _PassingStrayLoads:
+    def __init__(self, device: CpuDevice) -> None:
+        self.info = device.info
+        self.load = device.load
+        self.run = partial(device.run, undefined_fill=0)
+        self.close = device.close
+
+
+def passing_stray_loads(device: Device) -> Device:
+    """For a CPU device that is not the reference. Any other does as it does."""
+    return cast("Device", _PassingStrayLoads(device)) if isinstance(device, CpuDevice) else device
+
+
+def with_margins(launch: Launch) -> Launch:
+    """With zeros around its buffers, for a device that stops at a load just outside of one."""
+    if any(e.pointers or e.handles for e in launch.allocations) or any(
+        e.window for e in launch.textures
+    ):
+        return launch
+
+    def widened(allocation: Allocation) -> Allocation:
+        regions = tuple(
+            replace(each, start=each.start + _MARGIN, stop=each.stop + _MARGIN)
+            for each in allocation.regions
+        )
+        before = Blob.of(np.pad(allocation.before.array, _MARGIN))
+        return Allocation(allocation.index, allocation.base - _MARGIN, before, regions=regions)
+
+    plain = {each.index for each in launch.allocations if not each.symbol}
+    return replace(
+        launch,
+        allocations=tuple(widened(e) if e.index in plain else e for e in launch.allocations),
+        pointers=tuple(
+            replace(each, delta=each.delta + _MARGIN) if each.allocation in plain else each
+            for each in launch.pointers
+        ),
+    )
 
 
 def _unsettled(launch: Launch, fill: int) -> Launch:

@@ -164,9 +164,7 @@ class TracedSpan:
         probes = self.tracer.probes
         sizes = np.array([2**40, *(probe.words for probe in probes.values()), 2**40])
         threads = np.arange(len(self._counts[REFERENCE]))
-        starts = (
-            self.tracer.directory.size // 4 + threads * self.tracer.stride(self.room) + ROW_HEAD
-        )
+        starts = self.tracer.row_starts(threads, self.room)
         ends = starts + np.minimum(np.minimum(*self._counts), self.room)
         stops = starts.copy()
         places = starts
@@ -204,6 +202,15 @@ class TracedSpan:
         """For each thread, the place at which the sides part or its trace is cut. Or else -1."""
         return self._walk[1]
 
+    def fed_past_the_stops(self) -> Array:
+        """The places in the feed that no execution covers. Ways that part can meet again."""
+        threads = np.flatnonzero(self.stops >= 0)
+        ends = self.tracer.row_starts(threads, self.room) + self.room
+        places = self.stops[threads, None] + np.arange(self.room)
+        places = places[places < ends[:, None]]
+        fed: Array = places[self.feed[places] != 0]
+        return fed
+
 
 class Tracer:
     def __init__(self, sides: Sides, probes: Sequence[Probe]) -> None:
@@ -223,6 +230,11 @@ class Tracer:
 
     def stride(self, room: int) -> int:
         return ROW_HEAD + room + self._spare
+
+    def row_starts(self, threads: Array, room: int) -> Array:
+        """The place of each thread's first record."""
+        starts: Array = self.directory.size // 4 + threads * self.stride(room) + ROW_HEAD
+        return starts
 
     def counts(self, trace: Array, room: int) -> Array:
         """How many words each thread had to record."""

@@ -13,7 +13,7 @@ from tests.diagnose.small import launch_of
 from tests.doubles.free_device import FreeDevice
 from tests.helpers import contents, d4r, edit, run_pytest
 
-DIAGNOSE = "diagnose", "--capture=capture", "--device=cpu"
+DIAGNOSE = "diagnose", "--capture=capture", "--device=cpu:nearest"
 SUM = "add.rn.f32 d, x, y;"
 TOWARD_ZERO = {SUM: "add.rz.f32 d, x, y;"}
 TEX = "tex.2d.v4.f32.f32 {t0, t1, t2, t3}, [texture, {u, v}];"
@@ -118,12 +118,20 @@ def test_every_kind_of_recipe_shows_its_fault_and_holds_little_data(capture, sus
     suspect(**choices)
     (fault,) = d4r(*DIAGNOSE, "--kernel=blend_kernel", "--json").expect(1).report["faults"]
     again = d4r(
-        "diagnose", f"--recipe={fault['recipe']}", "--device=cpu", "--output=again", "--json"
+        "diagnose",
+        f"--recipe={fault['recipe']}",
+        "--device=cpu:nearest",
+        "--output=again",
+        "--json",
     )
     assert again.expect(1).report["faults"][0]["finding"] == fault["finding"]
     data = [each.read_bytes() for each in Path(fault["folder"]).glob("fault.image_*")]
     assert all(len(each.replace(b"\0", b"")) <= 8 for each in data)
     run_pytest(f"--d4r-recipe={fault['recipe']}", "--d4r-device=cpu").expect(0, "1 identical")
+
+
+def test_the_reference_is_no_suspect(capture):
+    d4r("diagnose", "--capture=capture", "--device=cpu").expect(2, "which is the reference too")
 
 
 def test_an_edit_is_the_suspects_alone(capture):

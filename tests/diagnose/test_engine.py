@@ -1,11 +1,17 @@
+import subprocess
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
+from pytest_d4r.devices.cpu.device import CpuDevice
 from pytest_d4r.diagnose import engine, tracer
+from pytest_d4r.diagnose.instrument import instrument
+from pytest_d4r.diagnose.probes import REFERENCE, SUSPECT, find_probes, kernel_of
 from pytest_d4r.model import ELEMENTS, Region, Tolerance
 from tests.diagnose.small import Miscompiler, blamed, diagnosed, launch_of
 from tests.doubles.free_device import FreeDevice
+from tests.helpers import tool
 
 HALVES = "cvt.rn.f16x2.f32 h0, x, y; cvt.rn.f16x2.f32 h1, z, d; cvt.rn.f16x2.f32 h2, y, z;"
 MMA = "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {a, b, c, d}, {h0, h1}, {h2}, {x, y, z, d};"
@@ -198,6 +204,24 @@ def test_a_stray_value_that_is_discarded_hides_neither_a_legal_result_nor_a_faul
     assert blamed(diagnosed(launch, device)) == [("RESULT", "add.rn.f32")]
 
 
+def test_a_device_that_stops_at_a_discarded_stray_load_is_still_judged():
+    launch = launch_of("ld.global.f32 a, [in+-16]; ex2.approx.f32 d, x;")
+    assert diagnosed(launch, CpuDevice(nearest=True)).finding == "legal"
+    far = launch_of("ld.global.f32 a, [in+1000000];")
+    assert diagnosed(far, CpuDevice()).finding == "undefined"
+
+
+def test_a_result_after_the_ways_have_parted_is_not_taken_on_trust():
+    """The suspect takes the other arm, which gives the same value, and then errs."""
+    last = "ex2.approx.f32 d, a;"
+    launch = launch_of(
+        f"""setp.lt.u32 p, t, 99; @p bra other; rcp.approx.f32 a, 2.0; bra both;
+        other: rcp.approx.f32 a, 2.0; both: {last}"""
+    )
+    faults = {"@p bra other;": "", last: "mov.f32 d, 3.0;"}
+    assert diagnosed(launch, FreeDevice(freedoms=(), faults=faults)).finding == "wrong"
+
+
 def test_a_race_does_not_hide_a_wrong_result():
     launch = launch_of("st.global.f32 [first], x; add.rn.f32 d, x, y;")
     device = FreeDevice(faults={"add.rn.f32 d, x, y;": "add.rz.f32 d, x, y;"})
@@ -233,6 +257,18 @@ def test_a_block_that_outgrows_the_trace_is_unchecked_and_not_cleared(monkeypatc
     loop += "add.u32 m, m, 1; setp.lt.u32 p, m, 40; @p bra again;"
     diagnosis = diagnosed(launch_of(loop), FreeDevice())
     assert (diagnosis.finding, "outgrows" in diagnosis.reason) == ("unchecked", True)
+
+
+@pytest.mark.parametrize("side", [REFERENCE, SUSPECT])
+def test_ptxas_accepts_a_traced_kernel(side):
+    body = """mul.f16x2 h3, h0, h1; sub.f16x2 h4, h2, h3; mul.f32 a, x, y; neg.f32 b, a;
+        sub.f32 d, b, 1.5; red.shared.add.f32 [tile+4], d; setp.lt.f32 p, x, y;
+        @!p atom.cas.b32 m, [first], n, 7; @p lg2.approx.f32 d, d; st.shared.u8 [tile], m;"""
+    launch = launch_of(HALVES + MMA + TEX + body)
+    kernel = kernel_of(launch.module, launch.kernel)
+    probes = dict(enumerate(find_probes(kernel, kernel), 1))
+    Path("traced.ptx").write_text(instrument(kernel, side, probes, directory_words=2))
+    subprocess.run([tool("ptxas"), "-arch=sm_89", "-O0", "traced.ptx"], check=True)
 
 
 def test_a_callee_is_traced_too():
