@@ -51,6 +51,8 @@ def check_launches(folder: Path, recorder: Recorder) -> None:
                 info = device.info
             except D4rError as error:
                 refusal = f"it could not be replayed, as {origin.library} did not open: {error}"
+            if GPUS_VARIABLE in dict(origin.environment) and not origin.is_zluda:
+                refusal = f"it ran on {origin.library}, and not on the emulated GPU"
             if not refusal and origin == recorder.kept[0].origin:
                 driver = info.driver or info.digest
                 architecture = info.recorded_architecture

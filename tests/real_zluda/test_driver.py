@@ -22,3 +22,12 @@ def test_upstream_answers_each_probe(real_zluda, tmp_path, wrapper):
         assert (folder / "zluda2.db").is_file()
         assert device.has("function attributes")
         assert not device.has("surfaces")
+
+
+def test_a_launch_runs_on_the_second_gpu(real_zluda, tmp_path):
+    """HIP's first GPU would fault as it zeroed that one's memory for a primary context."""
+    gpus = [EmulatedGpu("gfx1100"), EmulatedGpu("gfx1201")]
+    variables = emulated_environment({}, gpus, [real_zluda], tmp_path)
+    with device_on(real_zluda, D4R_GPU_ARCH="gfx1201", **variables) as device:
+        assert device.gpu.ordinal == 1
+        assert words_of(device.run(launch_of())) == [41, 42]

@@ -120,13 +120,15 @@ def _libraries(stamped: tuple[tuple[Path, str], ...]) -> dict[str, bytes]:
     from pytest_d4r.devices.emulator.hip import stubs
 
     driver = stamped[0][0]
-    wanted = stubs.wanted_by(binary for binary, _ in stamped)
+    wanted = stubs.wanted_by([driver])
     runtimes = [name for name in wanted if name.startswith(stubs.HIP)]
     if not runtimes:
         raise UsageError(
             f"{driver} is not linked to {stubs.HIP}, so it would not use the emulated GPU. Name "
             "a Linux build of ZLUDA."
         )
+    for name, exports in stubs.wanted_by(binary for binary, _ in stamped[1:]).items():
+        wanted[name] = wanted.get(name, {}) | exports
     for name in runtimes:
         wanted[name] = dict.fromkeys(_OUR_CALLS, "") | wanted[name]
     return {name: stubs.library(name, exports) for name, exports in sorted(wanted.items())}

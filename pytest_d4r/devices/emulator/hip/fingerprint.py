@@ -1,10 +1,10 @@
 """Digests of all that a launch depends on, for one that the emulator cannot judge.
 
 If two builds give the same digests, any GPU does the same for both. The calls before a launch count
-by what they left for the kernel to see: its arguments, and all memory that can be reached from
-them and from its module's variables. Addresses differ from process to process, so a word that
-points into a block counts as that block's number and an offset. A digest may differ where nothing
-does, but is never equal where something differs.
+by what they left for the kernel to see: its arguments, its module's variables, every allocation,
+and the images that those lead to. Addresses differ from process to process, so a word that points
+into a block counts as that block's number and an offset. Where that misses an address, the digests
+differ and the launch fails, which is the safe way to err.
 """
 
 from collections.abc import Sequence
@@ -21,6 +21,7 @@ from pytest_d4r.support.digests import digest
 _GET_PC = 0xBE80_4700
 _ALL_BUT_ITS_REGISTER = 0xFF80_FF00
 _DISTANCE_TO_CODE = slice(16, 24)  # in a kernel's descriptor
+_PIECE_BYTES = 1 << 20
 
 
 def code_digest(kernel: Kernel, file_digest: str) -> str:
@@ -33,36 +34,36 @@ def code_digest(kernel: Kernel, file_digest: str) -> str:
     return digest(kernel.code, descriptor, repr(kernel.metadata))
 
 
-def data_digest(hip: Runtime, arguments: bytes, roots: Sequence[int]) -> str:
-    numbers = {address: number for number, address in enumerate(dict.fromkeys(roots))}
-    queue = list(numbers)
-    starts = np.array(hip.starts, np.uint64)
-    sizes = np.array([hip.blocks[start].size for start in hip.starts], np.uint64)
+def data_digest(hip: Runtime, arguments: bytes, variables: Sequence[int]) -> str:
+    """Blocks are numbered as they were allocated, or else as they are found."""
+    allocations = [start for start in hip.starts if hip.blocks[start].kind == "device"]
+    queue = list(dict.fromkeys([*variables, *allocations]))
+    numbers = {start: number for number, start in enumerate(queue)}
+    starts = np.array([0, *hip.starts], np.uint64)  # the first stands for no block
+    ends = starts + np.array([0, *(hip.blocks[start].size for start in hip.starts)], np.uint64)
 
-    def without_addresses(data: Array) -> str:
+    def without_addresses(original: Array) -> str:
+        data = original.copy()
         words = data[: len(data) // 8 * 8].view(np.uint64)
-        if not len(starts):
-            return digest(data)
-        suspects = (words >= starts[0]) & (words <= starts[-1] + sizes[-1])
-        if hip.descriptors:
-            suspects |= np.isin(words, np.array(list(hip.descriptors), np.uint64))
-        pointers = []
-        for place in np.flatnonzero(suspects).tolist():
-            # The first word of an image's descriptor holds its address beside other fields.
-            address, rest = hip.descriptors.get(int(words[place]), (int(words[place]), 0))
-            index = int(np.searchsorted(starts, np.uint64(address), "right")) - 1
-            start = int(starts[index])
-            if 0 <= address - start <= sizes[index]:
-                if start not in numbers:
-                    numbers[start] = len(numbers)
-                    queue.append(start)
-                pointers.append((place, numbers[start], address - start, rest))
-        if pointers:
-            data = data.copy()
-            data[: words.nbytes].view(np.uint64)[[each[0] for each in pointers]] = 0
-        return digest(data, repr(pointers))
+        descriptors = np.flatnonzero(np.isin(words, np.array(list(hip.descriptors), np.uint64)))
+        other_bits = []
+        for place in descriptors:
+            words[place], rest = hip.descriptors[int(words[place])]
+            other_bits.append(rest)
+        indices = np.searchsorted(starts, words, "right") - 1
+        places = np.flatnonzero((indices > 0) & (words <= ends[indices]))
+        targets = starts[indices[places]]
+        words[places] -= targets
+        for start in dict.fromkeys(targets.tolist()):
+            if start not in numbers:
+                numbers[start] = len(queue)
+                queue.append(start)
+        found = [numbers[start] for start in targets.tolist()]
+        return digest(data, places, descriptors, repr((found, other_bits)))
 
     digests = [without_addresses(np.frombuffer(arguments, np.uint8))]
     for start in queue:  # which grows meanwhile
-        digests.append(without_addresses(bytes_at(hip, start, hip.blocks[start].size)))
+        contents = bytes_at(hip, start, hip.blocks[start].size)
+        pieces = np.split(contents, range(_PIECE_BYTES, len(contents), _PIECE_BYTES))
+        digests.append(digest(*map(without_addresses, pieces)))
     return digest(*digests)
