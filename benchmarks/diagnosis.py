@@ -15,16 +15,18 @@ import sys
 import time
 from collections import Counter, defaultdict
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import cache
-from itertools import zip_longest
+from itertools import islice, zip_longest
+from multiprocessing import get_context
 from pathlib import Path
 from typing import NamedTuple
 
+from pytest_d4r.devices.cpu.device import CpuDevice
 from pytest_d4r.diagnose.engine import Finding, diagnose
 from pytest_d4r.diagnose.investigation import Investigation, Loaded, Suspect
 from pytest_d4r.diagnose.program import load_case
-from pytest_d4r.diagnose.reference import Reference, differing, starts
+from pytest_d4r.diagnose.reference import Reference, differing, passing_stray_loads, starts
 from pytest_d4r.diagnose.tracer import SideLaunch
 from pytest_d4r.errors import D4rError
 from pytest_d4r.ptx.parser import parse
@@ -103,8 +105,15 @@ def judge_a_right_device(capture, device, numbers):
         suspect = FreeDevice(seed=numbers[0]) if device == DOUBLE else run.candidate()
         suspect.close()
         parse.cache_clear()
+        if device == "cpu:nearest":
+            suspect = passing_stray_loads(CpuDevice(nearest=True, cores=1))
         return Reference(cores=1), suspect
 
+    if clock is time.perf_counter:  # or only the first of the two would pay for the compiles
+        for number in numbers:
+            with suppress(D4rError):
+                if launch := loaded(capture, number, name).own:
+                    run.candidate().load(launch.module, launch.kernel)
     cpu, suspect = cold_devices()
     started = clock()
     investigation = Investigation(Suspect(device, suspect), cpu)
@@ -161,29 +170,26 @@ def accusations(pool, captures, devices):
     return is_sound
 
 
-def candidates(capture):
-    """By kind, the faults for the first launch of each kernel, if that is quick and defined."""
-    found = defaultdict(list)
-    firsts = {case.kernel: n for n, case in reversed(list(enumerate(opened(capture).cases)))}
+def candidates(place):
+    """The faults for a launch, if it is quick."""
+    capture, number = place
+    if not (launch := loaded(capture, number).own):
+        return []
     cpu = Reference(cores=1)
-    for number in firsts.values():
-        if not (launch := loaded(capture, number).own):
-            continue
-        try:
-            cpu.run(launch, timeout=20 * LONGEST_SECONDS)
-            started = time.process_time()
-            cpu.run(launch)
-            if time.process_time() - started > LONGEST_SECONDS or cpu.why_undefined(
-                next(starts(launch))
-            ):
-                continue
-        except D4rError:
-            continue
-        for old in statements_of(launch):
-            for kind, pattern, replacement in SMALL_FAULTS + LARGE_FAULTS:
-                if (new := re.sub(pattern, replacement, old, count=1)) != old:
-                    found[kind].append(Planted(kind, capture, number, old, new))
-    return found
+    try:
+        cpu.load(launch.module, launch.kernel)
+        started = time.process_time()
+        cpu.run(launch, timeout=20 * LONGEST_SECONDS)
+    except D4rError:
+        return []
+    if time.process_time() - started > LONGEST_SECONDS:
+        return []
+    return [
+        Planted(kind, capture, number, old, new)
+        for old in statements_of(launch)
+        for kind, pattern, replacement in SMALL_FAULTS + LARGE_FAULTS
+        if (new := re.sub(pattern, replacement, old, count=1)) != old
+    ]
 
 
 def statements_of(launch):
@@ -196,16 +202,13 @@ def statements_of(launch):
     return lines
 
 
-def shuffled(by_capture, kinds):
+def shuffled(by_launch, kinds):
     """The kinds take turns, and so do the kernels within each."""
     chance = random.Random(0)
     queues = []
     for kind in dict.fromkeys(kind for kind, _, _ in kinds):
-        by_kernel = defaultdict(list)
-        for found in by_capture:
-            for each in found[kind]:
-                by_kernel[each.capture, each.case].append(each)
-        groups = [chance.sample(each, len(each)) for each in by_kernel.values()]
+        groups = [[each for each in found if each.kind == kind] for found in by_launch]
+        groups = [chance.sample(each, len(each)) for each in groups if each]
         queues.append(in_turns(chance.sample(groups, len(groups))))
     return in_turns(queues)
 
@@ -251,21 +254,27 @@ def judge_a_fault(fault):
     return outcome
 
 
-def faults(pool, captures, count, jobs):
-    by_capture = list(pool.map(candidates, captures))
-    tally = defaultdict(Counter)
+def faults(pool, captures, count):
+    """In the first launch of each kernel. A third are small."""
+    firsts = {}
+    for capture in captures:
+        for number, case in enumerate(opened(capture).cases):
+            firsts.setdefault(case.kernel, (capture, number))
+    by_launch = list(pool.map(candidates, firsts.values()))
+    total = Counter()
     for kinds, wanted in ((SMALL_FAULTS, count // 3), (LARGE_FAULTS, count - count // 3)):
-        queue = shuffled(by_capture, kinds)
-        while wanted > 0 and queue:
-            batch, queue = queue[: max(wanted, jobs)], queue[max(wanted, jobs) :]
-            for fault, outcome in zip(batch, pool.map(judge_a_fault, batch), strict=True):
-                if outcome:
-                    tally[fault.kind][outcome] += 1
-                    wanted -= 1
-    total = sum(tally.values(), Counter())
-    for kind, outcomes in [*tally.items(), ("all", total)]:
-        listed = ", ".join(f"{n} {name}" for name, n in outcomes.most_common())
-        print(f"{kind}: {outcomes.total()}: {listed}")
+        queue = shuffled(by_launch, kinds)[: 10 * wanted]
+        tally = defaultdict(Counter)
+        with closing(pool.map(judge_a_fault, queue)) as outcomes:
+            judged = (each for each in zip(queue, outcomes, strict=True) if each[1])
+            for fault, outcome in islice(judged, wanted):
+                tally[fault.kind][outcome] += 1
+                total[outcome] += 1
+                if not total.total() % 20:
+                    print(f"so far: {dict(total)}", file=sys.stderr)
+        for kind, counts in tally.items():
+            print(f"{kind}: {counts.total()}: {dict(counts)}", flush=True)
+    print(f"all: {total.total()}: {dict(total)}", flush=True)
     return not total["cleared"]
 
 
@@ -279,10 +288,10 @@ def main():
     arguments = parser.parse_args()
     captures, jobs = arguments.captures, arguments.jobs
     devices = [] if arguments.only_faults else arguments.device or ["cpu:nearest", DOUBLE]
-    with ProcessPoolExecutor(jobs) as pool:
+    with ProcessPoolExecutor(jobs, get_context("spawn")) as pool:
         is_sound = not devices or accusations(pool, captures, devices)
         if arguments.faults:
-            is_sound &= faults(pool, captures, arguments.faults, jobs)
+            is_sound &= faults(pool, captures, arguments.faults)
     return int(not is_sound)
 
 

@@ -174,7 +174,7 @@ class Difference:
         if undefined and any(each.is_edited for each in self._probes):
             return Diagnosis(Finding.UNDEFINED, undefined)
         # No race can change what an instruction makes of its own operands.
-        scan = self._scan(most_spans=1 if undefined else None)
+        scan = self._scan()
         may_be_legal = has_nans or Freedom.NAN in scan.freedoms
         if may_be_legal and (second := self._witness(with_nans=not has_nans)).holds:
             return Diagnosis(Finding.LEGAL, freedoms=frozenset(second.freedoms))
@@ -267,10 +267,10 @@ class Difference:
         firsts = range(0, len(others) or 1, PROBES_AT_ONCE)
         return [[*others[first : first + PROBES_AT_ONCE], *always] for first in firsts]
 
-    def _scan(self, most_spans: int | None) -> _Scan:
+    def _scan(self) -> _Scan:
         scan = _Scan()
-        passes = [most_spans]
-        if len(self._shares) > 1 and prod(self._launch.grid) > 1 and most_spans is None:
+        passes: list[int | None] = [None]
+        if len(self._shares) > 1 and prod(self._launch.grid) > 1:
             passes.insert(0, 1)  # most faults show in the first blocks, so all shares try those
         for spans in passes:
             for share in self._shares:
