@@ -57,6 +57,11 @@ def unrounded_type(instruction: Instruction, *names: str) -> str:
     return modifiers[-1] if is_unrounded and modifiers and modifiers[-1] in FLOAT_TYPES else ""
 
 
+def is_approximate_quotient(instruction: Instruction) -> bool:
+    """Its last step is a product, or a reciprocal that another can cancel."""
+    return instruction.opcode.startswith(("div.approx", "div.full", "rcp.approx"))
+
+
 def rounded_to_nearest(opcode: str) -> str:
     """No compiler may fuse an operation that names its rounding."""
     return opcode.replace(".", ".rn.", 1)

@@ -9,7 +9,7 @@ With no witness, every instruction is traced. One whose result is wrong for its 
 fault. Weaker clues count only once nothing legal or undefined can have caused them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import cached_property
@@ -18,6 +18,7 @@ from math import prod
 
 import numpy as np
 
+from pytest_d4r.diagnose.dataflow import is_approximate_quotient, unrounded_type
 from pytest_d4r.diagnose.legality import AtomicSums
 from pytest_d4r.diagnose.probes import (
     REFERENCE,
@@ -38,6 +39,7 @@ from pytest_d4r.diagnose.reference import (
     starts,
     with_margins,
 )
+from pytest_d4r.diagnose.reproducer import of_one_instruction
 from pytest_d4r.diagnose.tracer import Sides, Tracer
 from pytest_d4r.errors import D4rError, DeviceError, OutOfMemoryError, TimeLimitError
 from pytest_d4r.judge.parts import SurfacePart
@@ -178,11 +180,28 @@ class Difference:
         may_be_legal = has_nans or Freedom.NAN in scan.freedoms
         if may_be_legal and (second := self._witness(with_nans=not has_nans)).holds:
             return Diagnosis(Finding.LEGAL, freedoms=frozenset(second.freedoms))
-        if culprits := _wrong_results(scan, witness):
+        scan.culprits = list(filter(self._is_certain, scan.culprits))
+        culprits = _wrong_results(scan.culprits)
+        if culprits := culprits or _wrong_results(filter(self._is_certain, witness.culprits)):
             return Diagnosis(Finding.WRONG, culprits=culprits, sides=self._sides)
         if undefined:
             return Diagnosis(Finding.UNDEFINED, undefined)
         return self._without_a_wrong_result(scan, witness)
+
+    def _is_certain(self, culprit: Culprit) -> bool:
+        """A result that a compiler may have got across instructions must also be wrong alone.
+
+        It can fuse a product by ways that we do not follow, and cancel two reciprocals.
+        """
+        probe = culprit.probe
+        if culprit.clue is not Clue.RESULT or probe.is_edited:
+            return True
+        may_be_fused = (
+            unrounded_type(probe.instruction, "add", "sub") and self._kernel.hides_products
+        )
+        if may_be_fused or is_approximate_quotient(probe.instruction):
+            return of_one_instruction(culprit, self._sides[SUSPECT]) is not None
+        return True
 
     def _why_undefined(self, cpu: Reference) -> str:
         """The suspect's module is not checked: a race that only it has comes from an edit."""
@@ -234,7 +253,10 @@ class Difference:
         sums = AtomicSums(self._launch)
         for traced in tracer.spans():
             span, reading = traced, read_span(traced, set())
-            witness.culprits += reading.culprits
+            # A sum's products are not traced here, so it may only inherit from one.
+            witness.culprits += [
+                e for e in reading.culprits if e.probe.freedom is not Freedom.FUSING
+            ]
             # A kernel can compute with an undefined value and discard the result.
             for _ in range(_MOST_WITHHOLDINGS):
                 if reading.unproven and not differing(self._launch, *span.outputs):
@@ -320,16 +342,11 @@ def _have_other_nans(launch: Launch, first: Outputs, second: Outputs) -> bool:
     return False
 
 
-def _wrong_results(scan: _Scan, witness: _Witness) -> tuple[Culprit, ...]:
+def _wrong_results(culprits: Iterable[Culprit]) -> tuple[Culprit, ...]:
     """One for each instruction whose result is wrong for its own operands."""
-    found = [each for each in scan.culprits if each.clue is Clue.RESULT]
-    # A sum may just inherit from a product, which can be fused in ways that we do not follow.
+    found = [each for each in culprits if each.clue is Clue.RESULT]
+    # A sum that was fused with a wrong product is no fault of its own.
     found = [each for each in found if each.probe.freedom is not Freedom.FUSING] or found
-    found = found or [
-        each
-        for each in witness.culprits
-        if each.clue is Clue.RESULT and each.probe.freedom is not Freedom.FUSING
-    ]
     by_place: dict[int, Culprit] = {}
     for culprit in sorted(found, key=lambda each: each.order):
         by_place.setdefault(culprit.probe.sites[SUSPECT].instruction.start, culprit)

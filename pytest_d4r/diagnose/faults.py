@@ -204,7 +204,7 @@ def _with_each_fusion(reference: SideLaunch) -> Iterator[Outputs | None]:
     sums = [each for each in find_probes(kernel, kernel) if each.freedom is Freedom.FUSING]
     can_unroll = sums and any(flow.backward_branches for flow in kernel.flows.values())
     has_sums = any(unrounded_type(each, "add", "sub") for each in kernel.instructions)
-    escapes = has_sums and any(each.escaping for each in kernel.products.values())
+    escapes = has_sums and kernel.hides_products
     if can_unroll or escapes or len(sums) > _MOST_SUMS:
         yield None
     for terms in product((None, 0, 1), repeat=len(sums)):

@@ -12,7 +12,7 @@ from functools import cached_property, lru_cache
 from itertools import zip_longest
 from typing import NamedTuple
 
-from pytest_d4r.diagnose.dataflow import Dataflow, Products, declared
+from pytest_d4r.diagnose.dataflow import Dataflow, Products, declared, is_approximate_quotient
 from pytest_d4r.model import ELEMENTS, Element, Module
 from pytest_d4r.ptx.parser import ParsedModule, parse
 from pytest_d4r.ptx.ptxas import spelled_out
@@ -129,6 +129,12 @@ class Kernel:
     @cached_property
     def products(self) -> dict[Function, Products]:
         return {function: Products(flow) for function, flow in self.flows.items()}
+
+    @cached_property
+    def hides_products(self) -> bool:
+        """Whether a sum may get a product by a way that `Products` does not follow."""
+        escapes = any(each.escaping for each in self.products.values())
+        return escapes or any(map(is_approximate_quotient, self.instructions))
 
     @property
     def instructions(self) -> Iterator[Instruction]:

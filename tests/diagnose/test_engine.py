@@ -70,6 +70,25 @@ def test_a_product_is_followed_through_a_negation_and_a_move():
     assert diagnosed(launch, device).finding == "legal"
 
 
+@pytest.mark.parametrize(
+    ("first", "second", "together"),
+    [
+        ("mul.f32 a, x, y;", "add.f32 d, b, z;", "fma.rn.f32 d, x, y, z;"),
+        (
+            "mul.rn.f32 x, x, 0f7E400000; add.rn.f32 x, x, x; rcp.approx.ftz.f32 a, x;",
+            "rcp.approx.ftz.f32 d, b;",
+            "mov.f32 d, x;",
+        ),
+    ],
+)
+def test_what_a_compiler_may_do_across_instructions_is_not_called_wrong(first, second, together):
+    def combine(ptx):
+        return ptx.replace(second, together) if "secret_name" in ptx else ptx
+
+    launch = launch_of(f"{first} setp.lt.f32 p, x, y; selp.f32 b, a, a, p; {second}")
+    assert diagnosed(launch, Miscompiler(FreeDevice(), combine)).finding == "unchecked"
+
+
 def test_a_product_that_names_its_rounding_may_not_be_fused():
     launch = launch_of("mul.rn.f32 a, x, y; neg.f32 b, a; sub.f32 d, z, b;")
     assert blamed(diagnosed(launch, FreeDevice(faults=FUSED_BY_HAND))) == [("RESULT", "sub.f32")]

@@ -12,17 +12,17 @@ TWO_MODES = """.visible .entry two_modes(.param .u64 values)
 {
   .reg .b32 lane; .reg .f32 value, spare; .reg .b64 at; .reg .pred is_low;
   mov.u32 lane, %tid.x; ld.param.u64 at, [values]; mad.wide.u32 at, lane, 8, at;
-  ld.global.f32 value, [at]; ld.global.f32 spare, [at+4];
+  ld.global.f32 value, [at];
   mul.rn.f32 value, value, 0f00400000;
   setp.lt.u32 is_low, lane, 3;
   @is_low bra keeps;
-  add.rn.ftz.f32 value, value, value;
+  mul.rn.ftz.f32 value, value, 0f3F400000;
   bra joined;
 keeps:
   mul.rn.f32 value, value, 0f3F000000;
 joined:
   st.global.f32 [at], value;
-  max.f32 spare, spare, 1.5; neg.f32 spare, spare; st.global.f32 [at+4], spare;
+  not.b32 lane, lane; mov.b32 spare, lane; st.global.f32 [at+4], spare;
   ret;
 }
 """
@@ -45,4 +45,4 @@ def test_a_mode_that_leaks_between_the_arms_of_a_branch_is_reduced(real_zluda):
     words = "--recipe=modes.toml", f"--zluda={real_zluda}", "--emulate=gfx1100", "--json"
     (fault,) = d4r("diagnose", *words).expect(1).report["faults"]
     assert fault["instructions"] < 15
-    assert "max.f32" not in Path(fault["folder"], "fault.ptx").read_text()
+    assert "not.b32" not in Path(fault["folder"], "fault.ptx").read_text()
