@@ -48,9 +48,9 @@ class BasicBlock:
     statements: list[Statement]
     successors: list["BasicBlock"] = field(default_factory=list)
     is_closed: bool = False  # whether it ends there even if one block alone follows
-    live_out: set[Register] = field(default_factory=set)
-    # Those that it sets, and that other blocks may find with another value.
-    merged: set[Register] = field(default_factory=set)
+    # The registers that it sets and that may hold another value elsewhere, each with whether the
+    # value that it leaves there is still needed.
+    merged: dict[Register, bool] = field(default_factory=dict)
 
 
 class EndsABlock(Protocol):
@@ -62,8 +62,15 @@ def basic_blocks(function: Function, body: Body, ends_a_block: EndsABlock) -> li
     registers = _Registers()
     statements = list(map(registers.statement, body.instructions))
     blocks = _joined(_in_reverse_postorder(_graph(statements, body, ends_a_block)))
-    _drop_dead_code(blocks, {(each, each.name) for each in function.results})
-    _find_merged(blocks, {(each, each.name) for each in function.parameters})
+    liveness = _Liveness(blocks, {(each, each.name) for each in function.results})
+    for block in blocks:
+        block.statements = liveness.needed[block]
+    merged = _merged(blocks, {(each, each.name) for each in function.parameters})
+    for block in blocks:
+        written = (each for statement in block.statements for each in statement.writes)
+        block.merged = {
+            each: liveness.is_live_after(block, each) for each in written if each in merged
+        }
     return blocks
 
 
@@ -181,36 +188,58 @@ def _joined(blocks: list[BasicBlock]) -> list[BasicBlock]:
     return [block for block in blocks if block not in absorbed]
 
 
-def _drop_dead_code(blocks: list[BasicBlock], results: set[Register]) -> None:
-    live_in: dict[BasicBlock, set[Register]] = {block: set() for block in blocks}
-    needed: dict[BasicBlock, list[Statement]] = {}
-    has_changed = True
-    while has_changed:
-        has_changed = False
-        for block in reversed(blocks):
-            live_out = results.union(*(live_in[each] for each in block.successors))
-            if block not in needed or live_out != block.live_out:
-                block.live_out = live_out
-                needed[block], live_in[block] = _live_part(block)
-                has_changed = True
-    for block in blocks:
-        block.statements = needed[block]
+class _Liveness:
+    """Which registers hold a value that is still needed, where each block ends.
+
+    A set of them is an integer, with a bit for each register that is live between any two blocks.
+    A long kernel has thousands of both, and sets of objects would take gigabytes.
+    """
+
+    def __init__(self, blocks: list[BasicBlock], results: set[Register]) -> None:
+        self._numbers = {each: number for number, each in enumerate(results)}
+        self._live_out: dict[BasicBlock, int] = {}
+        self.needed: dict[BasicBlock, list[Statement]] = {}  # the statements that matter
+        live_in = dict.fromkeys(blocks, 0)
+        has_changed = True
+        while has_changed:
+            has_changed = False
+            for block in reversed(blocks):
+                live = (1 << len(results)) - 1
+                for successor in block.successors:
+                    live |= live_in[successor]
+                if live != self._live_out.get(block):
+                    self._live_out[block] = live
+                    live_in[block] = self._walk_back(block)
+                    has_changed = True
+
+    def is_live_after(self, block: BasicBlock, register: Register) -> bool:
+        number = self._numbers.get(register)
+        return number is not None and bool(self._live_out[block] >> number & 1)
+
+    def _walk_back(self, block: BasicBlock) -> int:
+        """Returns the registers that are live at its start."""
+        is_live: dict[Register, bool] = {}  # where the block has a say
+        needed = []
+        for statement in reversed(block.statements):
+            if statement.has_effects or any(
+                is_live[each] if each in is_live else self.is_live_after(block, each)
+                for each in statement.writes
+            ):
+                needed.append(statement)
+                if statement.replaces:
+                    is_live |= dict.fromkeys(statement.writes, False)
+                is_live |= dict.fromkeys(statement.reads, True)
+        self.needed[block] = needed[::-1]
+        live = self._live_out[block]
+        for register, is_read in is_live.items():
+            if is_read:
+                live |= 1 << self._numbers.setdefault(register, len(self._numbers))
+            elif register in self._numbers:
+                live &= ~(1 << self._numbers[register])
+        return live
 
 
-def _live_part(block: BasicBlock) -> tuple[list[Statement], set[Register]]:
-    """Its statements that matter, and the registers that they need at its start."""
-    live = set(block.live_out)
-    needed = []
-    for statement in reversed(block.statements):
-        if statement.has_effects or not live.isdisjoint(statement.writes):
-            needed.append(statement)
-            if statement.replaces:
-                live.difference_update(statement.writes)
-            live.update(statement.reads)
-    return needed[::-1], live
-
-
-def _find_merged(blocks: list[BasicBlock], parameters: set[Register]) -> None:
+def _merged(blocks: list[BasicBlock], parameters: set[Register]) -> set[Register]:
     """A register is merged if it is set twice, or read before it is set."""
     seen = set(parameters)
     merged: set[Register] = set()
@@ -219,7 +248,4 @@ def _find_merged(blocks: list[BasicBlock], parameters: set[Register]) -> None:
             seen.update(statement.reads)
             merged.update(seen.intersection(statement.writes))
             seen.update(statement.writes)
-    for block in blocks:
-        block.merged = merged.intersection(
-            each for some in block.statements for each in some.writes
-        )
+    return merged

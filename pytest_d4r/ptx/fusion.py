@@ -178,9 +178,9 @@ class _Tracer:
                 values[statement.target] = result
             else:
                 _round(result)
-        for register in block.merged:
+        for register, is_live in block.merged.items():
             value = values.pop(register, None)
-            if register in block.live_out:
+            if is_live:
                 _round(value)
 
     def _result(self, statement: Statement, block: BasicBlock) -> _Value:
