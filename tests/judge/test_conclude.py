@@ -227,6 +227,11 @@ def test_a_result_survives_the_way_from_a_worker():
     assert msgspec.convert(json.loads(json.dumps(msgspec.to_builtins(sent))), Result) == sent
 
 
+@pytest.mark.parametrize("kind", [Asked, Ending])
+def test_what_a_shard_says_of_its_run_survives_the_way_to_the_merge(kind):
+    assert msgspec.json.decode(msgspec.json.encode(kind()), type=kind) == kind()
+
+
 def test_a_key_that_an_older_report_lacks_claims_nothing():
     named = {"id": "a", "source": "", "kernel": "k", "sequence": 1, "profile": "cpu", "rerun": ""}
     defaults = [

@@ -11,6 +11,7 @@ from pytest_d4r.errors import (
     DeviceError,
     InputError,
     OutOfMemoryError,
+    TimeLimitError,
     UnjudgedError,
     UnprovenError,
 )
@@ -47,7 +48,13 @@ WRONG = Scene([Span("u8", [5])]).evidence([[6]])
             {"state": "unjudged", "fingerprint": "abc"},
         ),
         (DeviceError("a trap"), "launch", "launch: a trap", {}),
-        (OutOfMemoryError("no room"), "launch", "launch: no room", {"is_out_of_memory": True}),
+        (TimeLimitError("it hung"), "launch", "launch: it hung", {"is_repeatable": False}),
+        (
+            OutOfMemoryError("no room"),
+            "launch",
+            "launch: no room",
+            {"is_repeatable": False, "is_out_of_memory": True},
+        ),
     ],
 )
 def test_an_errors_class_gives_its_step_and_its_state(error, step, kind, facts):
@@ -81,7 +88,9 @@ def test_a_kind_does_not_depend_on_folders_with_spaces_in_their_names():
 
 def test_evidence_of_a_replay_alone_is_judged_by_the_default_rules():
     evidence = Evidence(WRONG.candidate)
-    assert (evidence.notes, evidence.envelope_name) == ((), None)
+    assert evidence.notes == ()
+    assert {evidence.baseline, evidence.race, evidence.known, evidence.envelope_name} == {None}
+    assert set(vars(Trial()).values()) == {None, ()}
     assert (outcome(evidence).outcome, outcome(evidence).blessed) == ("failed", None)
 
 

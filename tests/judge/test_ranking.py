@@ -99,8 +99,8 @@ def test_equal_failures_keep_the_order_of_their_ids():
 RIGHT = FLOATS.right[0]
 UNTYPED = Scene([Span(None, [1, 2])])
 TOLERANT = Scene([Span("u8", [8, 8], allowance=Allowance(abs=1))])
-# The first element is changed by nobody, and the next three by the capture or one side alone.
-SPARSE = Scene([Span("u8", [7, 4, 7, 7, 8], before=[7] * 5)])
+# Elements 1 to 3 are changed by the capture or one side alone, and three others by nobody.
+SPARSE = Scene([Span("u8", [7, 4, 7, 7, 8, 7, 7], before=[7] * 7)])
 # Its tolerance reaches further above 1.0 than below it, so a rise can shorten the distance.
 LOPSIDED = Scene([Span("f32", [ONE, ONE], allowance=Allowance(ulp=2))])
 
@@ -119,7 +119,7 @@ LOPSIDED = Scene([Span("f32", [ONE, ONE], allowance=Allowance(ulp=2))])
         (Scene([Span("f32", [NAN])]), [NAN + 1], None, "100% wrong by bits only"),
         (TOLERANT, [9, 12], None, "50% wrong by 50%"),
         (TOLERANT, [9, 8], None, "none wrong"),
-        (SPARSE, [7, 2, 7, 7, 8], None, "50% wrong by 50%"),
+        (SPARSE, [7, 2, 7, 7, 8, 7, 7], None, "50% wrong by 50%"),
         (FLOATS, [HUGE, 0, ONE, HALF], [HUGE, HALF, 0, HALF], "25% wrong by 50%"),
         (FLOATS, RIGHT, [HUGE, NAN, 0, HALF], "none wrong"),
         (FLOATS, [HUGE, NAN, HALF, ONE], RIGHT, "50% wrong (non-finite)"),
@@ -128,7 +128,7 @@ LOPSIDED = Scene([Span("f32", [ONE, ONE], allowance=Allowance(ulp=2))])
         (SURFACE, [0, 0, 0, 0], [8, 8, 0, 8], "75% wrong by 100%"),
         (SURFACE, [8, 8, UNWRITTEN, 8], [8, 8, 0, 8], "25% wrong (unwritten)"),
         (UNTYPED, [1, 3], [1, 2], "50% wrong (no type)"),
-        (SPARSE, [7, 7, 7, 14, 8], [7, 7, 4, 7, 8], "25% wrong by 100%"),
+        (SPARSE, [7, 7, 7, 14, 8, 7, 7], [7, 7, 4, 7, 8, 7, 7], "25% wrong by 100%"),
         (LOPSIDED, [ONE - 3, ONE], [ONE + 2, ONE], "50% wrong by bits only"),
     ],
 )
