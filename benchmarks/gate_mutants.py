@@ -282,7 +282,7 @@ def main():
     parser.add_argument("modules", nargs="*", help="such as metrics; all by default")
     parser.add_argument("--all", action="store_true", help="try the explained survivors too")
     parser.add_argument("--only", type=Path, help="try only those that an earlier output lists")
-    parser.add_argument("--seconds", type=float, default=3, help="of tests, for each mutant")
+    parser.add_argument("--seconds", type=float, default=10, help="of tests, for each mutant")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     options = parser.parse_args()
     judged = {
