@@ -10,8 +10,9 @@ from pytest_d4r.devices.compiler.device import Compiler
 from pytest_d4r.diagnose.investigation import Investigation, Loaded, Suspect
 from pytest_d4r.diagnose.reference import Reference, passing_stray_loads
 from pytest_d4r.diagnose.wording import Answer, write_report
-from pytest_d4r.errors import D4rError, MarkedError, UsageError
+from pytest_d4r.errors import D4rError, InputError, MarkedError, UsageError
 from pytest_d4r.model import Module
+from pytest_d4r.ptx.parser import entry_names
 from pytest_d4r.run.cases import Case
 from pytest_d4r.run.options import Options
 from pytest_d4r.run.run import Run
@@ -56,6 +57,8 @@ def diagnose_program(run: Run, output: Path, *, reduces_first: bool = False) -> 
 
 def reduce_a_module(run: Run, module: Module, output: Path) -> Answer:
     """For a module that the suspect does not compile."""
+    if not entry_names(module.ptx):
+        raise InputError(f"{module.origin} defines no kernel. Is it PTX?")
     side = run.candidate()
     investigation = Investigation(_suspect(run, side), Reference(), reduces_all=True)
     investigation.find_refused_kernel(module)
