@@ -74,16 +74,16 @@ def of_one_instruction(culprit: Culprit, suspect: SideLaunch) -> Reproducer | No
     lanes = len(culprit.reference.words)
     module = _one_instruction(probe, suspect.launch.module, has_texture=has_texture)
     launch = builder.build(module, "instruction", block=(lanes, 1, 1))
+    changes = {1: results, 2: _ONE}
     try:
         actual = suspect.of(launch).run()
+        if is_within_tolerance(launch, _unchanged(launch, changes), actual):
+            return None
+        if has_texture:
+            launch = _with_needed_texels(suspect.of(launch), actual)
     except D4rError:
         return None
-    expected = _unchanged(launch, {1: results, 2: _ONE})
-    if is_within_tolerance(launch, expected, actual):
-        return None
-    if has_texture:
-        launch = _with_needed_texels(suspect.of(launch), actual)
-    return Reproducer(launch, _unchanged(launch, {1: results, 2: _ONE}))
+    return Reproducer(launch, _unchanged(launch, changes))
 
 
 def _unchanged(launch: Launch, but_for: dict[int, Array]) -> Outputs:

@@ -293,7 +293,7 @@ def _markdown(fault: Fault, device: str, options: str) -> Iterator[str]:
     yield f"# {subject} {verb}"
     yield ""
     for line in (device, "", *evidence):
-        text = line.replace(fault.module.origin, "the module")
+        text = re.sub(r"\b_Z[\w$]+", "NAME", line.replace(fault.module.origin, "the module"))
         if fault.kernel:
             text = re.sub(rf"(?<![\w.%]){re.escape(fault.kernel)}(?![\w.])", "the kernel", text)
         yield f"    {without_paths(text, Path.cwd())}".rstrip()

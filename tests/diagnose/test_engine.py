@@ -1,4 +1,5 @@
 import subprocess
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,7 +9,11 @@ from pytest_d4r.devices.cpu.device import CpuDevice
 from pytest_d4r.diagnose import engine, tracer
 from pytest_d4r.diagnose.instrument import instrument
 from pytest_d4r.diagnose.probes import REFERENCE, SUSPECT, find_probes, kernel_of
+from pytest_d4r.diagnose.reference import Reference
+from pytest_d4r.diagnose.tracer import SideLaunch
 from pytest_d4r.model import ELEMENTS, Region, Tolerance
+from pytest_d4r.run.devices import open_device
+from pytest_d4r.run.side import DeviceChoice
 from tests.diagnose.small import Miscompiler, blamed, diagnosed, launch_of
 from tests.doubles.free_device import FreeDevice
 from tests.helpers import tool
@@ -51,6 +56,19 @@ def test_each_freedom_of_the_isa_is_shown_to_be_legal(body, freedom):
     found = [diagnosed(launch_of(body), FreeDevice(seed)) for seed in (1, 2)]
     assert {each.finding for each in found} <= {"right", "legal"}, [each.reason for each in found]
     assert any(freedom in each.freedoms for each in found)
+
+
+@pytest.mark.gpu
+def test_nvidias_own_choices_are_legal():
+    """This reference fuses nothing and has other approximations, so the GPU needs a witness."""
+    body = "mul.f32 a, x, y; add.f32 b, a, z; ex2.approx.f32 d, b; red.global.add.f32 [first], d;"
+    launch = launch_of(body, blocks=64)
+    cpu = Reference(nearest=True)
+    with closing(open_device(DeviceChoice("cuda"))) as gpu:
+        found = engine.diagnose(
+            (SideLaunch("cpu", cpu, launch), SideLaunch("gpu", gpu, launch)), cpu
+        )
+    assert found.freedoms == {"fusing", "approximations", "the order of atomics"}, found.reason
 
 
 def test_the_very_bits_are_right():
