@@ -35,9 +35,9 @@ def short_name(kernel: str) -> str:
 
 
 def _pointee(parameter: CxxType) -> Pointee | None:
-    if not parameter.element or parameter.pointers not in (1, 2):
+    if not parameter.element_name or parameter.pointers not in (1, 2):
         return None
-    return Pointee(parameter.element, is_in_table=parameter.pointers == 2)
+    return Pointee(ELEMENTS[parameter.element_name], is_in_table=parameter.pointers == 2)
 
 
 _NAME = re.compile(IDENTIFIER, re.ASCII)

@@ -241,13 +241,13 @@ class Reporter:
         elif result.outcome is Outcome.SKIP and self._error is test.stopped:
             report.longrepr = (str(self._item.path), 1, f"Skipped: {headline(result)}")
         payload.envelope = test.new_envelope
-        examination = test.examination
+        # No local name holds the examination, as a traceback may keep this frame.
         with test.on_the_devices() if self._draws else nullcontext():
-            self._add(payload, result, examination)
+            self._add(payload, result, test.examination)
         has_run = result.step is not Step.READ or result.verdict
-        if self._host.options.work and examination and has_run:
+        if self._host.options.work and test.examination and has_run:
             with _as_trouble(payload):
-                self._host.run.keep_outputs(examination)
+                self._host.run.keep_outputs(test.examination)
 
     def _add_calls(
         self,
@@ -334,7 +334,6 @@ def _show_verdict(item: pytest.Item, report: pytest.TestReport, result: Result) 
     with pytest.raises(pytest.fail.Exception) as raised:
         raise exception_for(result) from None
     report.longrepr = item.repr_failure(raised)
-    del raised  # or it and this frame would keep each other, and the outputs, from being freed
     # In CI, pytest's short summary repeats this message in full.
     if crash := getattr(report.longrepr, "reprcrash", None):
         crash.message = headline(result)

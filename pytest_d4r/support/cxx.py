@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from functools import cache, lru_cache
 from pathlib import Path
 
-from pytest_d4r.model import ELEMENTS, Element
 from pytest_d4r.support import limits
 
 _BACK_REFERENCE = re.compile(r"[ST][0-9A-Z]*+_|TL")
@@ -184,9 +183,9 @@ class CxxType:
     pointers: int
 
     @property
-    def element(self) -> Element | None:
-        """None for a struct, an enum and the like."""
-        return ELEMENTS[_SCALARS[self.scalar]] if self.scalar in _SCALARS else None
+    def element_name(self) -> str:
+        """Empty for a struct, an enum and the like."""
+        return _SCALARS.get(self.scalar, "")
 
     @property
     def has_known_range(self) -> bool:

@@ -108,14 +108,15 @@ def test_values(d4r_replay, d4r_launch, d4r_module, d4r_device, d4r_precompiled)
     run(*PYTEST).expect(0, "6 passed")
 
 
-def test_a_run_that_does_not_use_us_imports_no_numpy():
+@pytest.mark.parametrize("ini", ["", "d4r_capture = capture\ntestpaths = ."])
+def test_a_run_that_does_not_use_us_imports_no_numpy(ini):
+    Path("pytest.ini").write_text(f"[pytest]\n{ini}")
     Path("test_plain.py").write_text(
         "import sys\ndef test_lean():\n    assert 'numpy' not in sys.modules\n"
     )
     others = ("-p", "no:hypothesispytest")
-    assert (
-        "d4r" not in run(sys.executable, "-m", "pytest", "-q", *others).expect(0, "1 passed").text
-    )
+    done = run(sys.executable, "-m", "pytest", "-q", *others).expect(0, "1 passed")
+    assert ini or "d4r" not in done.text
 
 
 def test_python_in_a_capture_is_never_run(capture):

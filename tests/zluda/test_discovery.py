@@ -45,7 +45,7 @@ def test_a_checkout_gives_the_build_that_cargo_made_last(tmp_path, newest):
             for file in library.parent.iterdir():
                 os.utime(file, (1, 1))
     assert locate(str(tmp_path)).library.parent.name == newest
-    assert find_compiler(str(tmp_path), "--d4r-zluda").path.parent.name == newest
+    assert find_compiler(str(tmp_path), "--d4r-zluda").parent.name == newest
 
 
 def test_the_users_own_library_path_comes_before_a_rocm_that_they_did_not_name(

@@ -51,7 +51,7 @@ class Slot:
     @property
     def _element(self) -> Element | None:
         """Of a number. PTX calls every integer unsigned, and the C++ type knows better."""
-        known = self._type.element
+        known = ELEMENTS.get(self._type.element_name)
         if known and known.size == self.variable.size:
             return known
         return ELEMENTS.get(self.variable.type) if self._is_scalar else None
@@ -61,7 +61,7 @@ class Slot:
         """Of the numbers in the slot itself, however many it has."""
         if self._type.pointers:
             return _ADDRESS
-        return self._type.element or ELEMENTS.get(self.variable.type)
+        return ELEMENTS.get(self._type.element_name) or ELEMENTS.get(self.variable.type)
 
     def check_contents(self, array: Array) -> None:
         """For an array that is a variable's contents."""
@@ -101,7 +101,9 @@ class Slot:
             raise self._mismatch("None" if value is None else "an array")
         elif isinstance(value, np.ndarray):
             is_table = self._type.pointers > 1
-            self._check_elements(value, _ADDRESS if is_table else self._type.element)
+            self._check_elements(
+                value, _ADDRESS if is_table else ELEMENTS.get(self._type.element_name)
+            )
 
     def _accepts(self, dtype: np.dtype[Any], wanted: Element | None) -> bool:
         given = element_of(dtype)
