@@ -117,6 +117,7 @@ class KnownFailure:
     state: State | None = None
     error: str = ""  # how the fault's `kind` starts
     envelope: Envelope | None = None
+    source: str = ""  # labels its capture or recipe, for --d4r-prune alone
 
     @property
     def has_own_reason(self) -> bool:

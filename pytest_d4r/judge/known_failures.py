@@ -29,6 +29,7 @@ class _Entry(Schema):
     verdict: Literal["error", "unproven", "unjudged", "flaky", "regressed"]
     error: str = ""
     reason: str = ""
+    source: str = ""
 
 
 @dataclass(frozen=True)
@@ -73,13 +74,13 @@ def parse_entry(entry: str | Mapping[str, Any], place: Place) -> KnownFailure:
     own = {key: entry[key] for key in entry if not (is_regressed and key in ENVELOPE_KEYS)}
     head: _Entry = convert(own, _Entry, place)
     envelope = parse_envelope(entry, place) if is_regressed else None
-    return KnownFailure(head.reason or head.verdict, State(head.verdict), head.error, envelope)
+    reason = head.reason or head.verdict
+    return KnownFailure(reason, State(head.verdict), head.error, envelope, head.source)
 
 
 def pin_to_plain(known: KnownFailure) -> dict[str, Any]:
-    plain: dict[str, Any] = {"verdict": str(known.state)}
-    if known.error:
-        plain["error"] = known.error
+    texts = {"verdict": str(known.state), "error": known.error, "source": known.source}
+    plain: dict[str, Any] = {key: text for key, text in texts.items() if text}
     if known.envelope:
         plain |= envelope_to_plain(known.envelope)
     return plain

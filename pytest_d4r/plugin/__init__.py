@@ -1,10 +1,11 @@
 """The pytest entry point. Every pytest run imports it, so heavy imports wait until needed."""
 
 import os
+from pathlib import Path
 
 import pytest
 
-from pytest_d4r.plugin import options
+from pytest_d4r.plugin import captures, options
 from pytest_d4r.plugin.fixtures import (
     d4r_device,
     d4r_kernel,
@@ -45,8 +46,12 @@ def pytest_load_initial_conftests(early_config: pytest.Config, args: list[str]) 
         blank_named_reports(known)
     if is_asked:
         options.refuse_spaced_paths(args)
-    if is_asked or options.is_configured(early_config):
-        options.refuse_python_in_captures(early_config)
+    captures.refuse_initial_files(early_config)
+
+
+@pytest.hookimpl(trylast=True)  # after --ignore and `norecursedirs`
+def pytest_ignore_collect(collection_path: Path, config: pytest.Config) -> bool | None:
+    return captures.is_passed_over(collection_path, config) or None
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -16,7 +16,6 @@ from pytest_d4r.judge.result import launch_key
 from pytest_d4r.plugin import built_in
 from pytest_d4r.plugin.host import BUILT_IN_FILE, Host
 from pytest_d4r.plugin.launch_test import LAUNCH_TEST
-from pytest_d4r.plugin.options import lies_in_a_capture
 from pytest_d4r.support.cxx import cxx_name
 from pytest_d4r.support.text import listing, printable
 
@@ -105,11 +104,6 @@ class Collection:
         self._is_offered = False
         self.needed_cases: list[Case] = []
         self.wanted: list[str] = []  # the keys of the launches that the run is asked about
-
-    def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
-        """A capture is data, whatever it holds."""
-        folder = collection_path if collection_path.is_dir() else collection_path.parent
-        return lies_in_a_capture(folder, self._host.config) or None
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_make_collect_report(

@@ -59,10 +59,11 @@ class Request:
         ours = [word for word in config.args if _is_built_in(word)]
         paths = [word for word in config.args if not _is_built_in(word)]
         is_bare = _is_bare(config)
-        has_paths = config.args_source == pytest.Config.ArgsSource.ARGS and paths and not is_bare
+        is_typed = config.args_source == pytest.Config.ArgsSource.ARGS
+        has_paths = is_typed and paths and not is_bare
         if values.get("compile_only") and has_paths:
             raise UsageError("--d4r-compile-only runs no tests of yours, so it takes no test path")
-        if not has_paths and (names_sources(config) or values.get("compile_only")):
+        if values.get("compile_only") or (names_sources(config) and not is_typed):
             paths = []
         values["facts"] = [*_facts_beside(config, paths), *values.get("facts", [])]
         # An ini file's report, say, holds for the runs that replay. Its gate holds for every run.

@@ -1,12 +1,7 @@
-"""Our options as pytest's options and ini keys, and the checks that must precede any conftest.py.
-
-Every pytest run imports this file.
-"""
+"""Our options as pytest's options and ini keys. Every pytest run imports this file."""
 
 import argparse
-import os
 from collections.abc import Collection, Iterable
-from glob import glob
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +23,6 @@ _MODES_THAT_RUN_NOTHING = (
     "showfixtures",
     "show_fixtures_per_test",
 )
-_CAPTURES = pytest.StashKey[dict[Path, bool]]()  # whether each folder is one
 
 
 def register(parser: pytest.Parser) -> None:
@@ -76,47 +70,6 @@ def refuse_spaced_paths(args: list[str]) -> None:
                 f"write {word}={following}, with `=`. After a space, pytest takes the path for "
                 "a test path, and loses your project's configuration."
             )
-
-
-def refuse_python_in_captures(config: pytest.Config) -> None:
-    """pytest is about to import conftest.py from each place for tests, and its `test*` folders."""
-    here = config.invocation_params.dir
-    named = config.known_args_namespace.file_or_dir
-    if not named and here == config.rootpath:
-        named = [
-            each for place in config.getini("testpaths") for each in glob(place, recursive=True)
-        ]
-    places = [here / word.partition("::")[0] for word in named]
-    folders = [place for place in places if os.path.isdir(place)]
-    files = [place for place in places if os.path.isfile(place)]
-    tested = [*folders, *files]
-    folders = folders if tested else [here]
-    folders += [inner for folder in folders for inner in folder.glob("test*")]
-    folders += [file.parent for file in files]
-    loaded = [each / "conftest.py" for folder in folders for each in (folder, *folder.parents)]
-    for path in [*tested, *filter(os.path.isfile, [*loaded, *filter(None, [config.inipath])])]:
-        if lies_in_a_capture(path if path.is_dir() else path.parent, config):
-            from pytest_d4r.support.text import printable
-
-            raise pytest.UsageError(
-                printable(
-                    f"pytest would run {path}, and that is in a capture. A capture is data, and "
-                    "nothing in one is run. Name a capture with --d4r-capture, and keep tests, "
-                    "conftest.py and ini files out of it."
-                )
-            )
-
-
-def lies_in_a_capture(folder: Path, config: pytest.Config) -> bool:
-    from pytest_d4r.sources.capture.layouts import is_capture
-
-    known = config.stash.setdefault(_CAPTURES, {})
-    for each in (folder, *folder.parents):
-        if each not in known:
-            known[each] = is_capture(each)
-        if known[each] or each == config.rootpath:  # a home folder may hold launches too
-            return known[each]
-    return False
 
 
 def _typed_words(config: pytest.Config) -> list[tuple[str, str]]:

@@ -4,6 +4,7 @@ This file has the cases of captures, of a ZLUDA checkout's tests and of compile-
 calls and stored outputs have theirs beside their own code.
 """
 
+import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
@@ -57,7 +58,9 @@ from pytest_d4r.sources.capture.reader import (
 from pytest_d4r.sources.capture.store import file_blob
 from pytest_d4r.sources.capture.zluda_tests import ZludaTest, read_tests
 from pytest_d4r.support import limits
+from pytest_d4r.support.digests import digest
 from pytest_d4r.support.files import safe_name, user_path
+from pytest_d4r.support.suites import suite_path
 from pytest_d4r.support.text import counted, listing
 
 # The folders of ~/.cache in which d4r's scripts put the modules that they extract.
@@ -105,6 +108,15 @@ class Case(ABC):
     def rerun_options(self, options: Options) -> Options:
         """Without the modules that serve only other sources, which would be refused."""
         return replace(options, modules=(), dll=())
+
+    def source_label(self, options: Options) -> str:
+        """Names its source in an envelope or a known failure, with no path of this machine."""
+        for name in options.suite:
+            if suite_path(name) == self.source:
+                return f"suite {name}"
+        if self.source.is_relative_to(options.root):
+            return self.source.relative_to(options.root).as_posix()
+        return f"{self.source.name} at {digest(os.path.realpath(self.source))[:8]}"
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -325,6 +337,9 @@ class ModuleCase(Case):
     def rerun_options(self, options: Options) -> Options:
         modules = () if self.option in ("dll", "modules") else options.modules
         return replace(options, modules=modules, dll=(), compile_only="")
+
+    def source_label(self, options: Options) -> str:
+        return f"modules of {super().source_label(options)}"
 
     @cached_property
     def names(self) -> tuple[str, ...]:

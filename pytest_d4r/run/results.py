@@ -86,7 +86,7 @@ class Examination:
         if isinstance(case, ModuleCase):
             fields |= _code_fields(new, old, with_diff=bool(options.html or options.json))
         if is_judged:
-            fields |= self._verdict_fields()
+            fields |= self._verdict_fields(options)
         return unexamined_result(
             case,
             self.candidate,
@@ -101,16 +101,20 @@ class Examination:
             **fields,
         )
 
-    def _verdict_fields(self) -> dict[str, Any]:
+    def _verdict_fields(self, options: Options) -> dict[str, Any]:
         verdict = self.verdict
         blessed = verdict.blessed
+        pin = None
+        if verdict.state in FAILING_STATES:
+            source = self.case.source_label(options) if self.case.option else ""
+            pin = pin_to_plain(replace(pin_of(self.evidence), source=source))
         return {
             "verdict": verdict.outcome,
             "state": verdict.state,
             "direction": verdict.direction,
             "tag": verdict.tag,
             "reasons": tuple(map(str, verdict.reasons)),
-            "pin": pin_to_plain(pin_of(self.evidence)) if verdict.state in FAILING_STATES else None,
+            "pin": pin,
             "limits": changed_limits(self.evidence.envelope, blessed) if blessed else (),
         }
 

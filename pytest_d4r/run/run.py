@@ -5,7 +5,6 @@ it is asked for.
 """
 
 import json
-import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -39,7 +38,6 @@ from pytest_d4r.support.files import cache_root, safe_name, write_atomic
 from pytest_d4r.support.outputs import OwnedFolder, mark_cache
 from pytest_d4r.support.snapshot_files import read_snapshot_files
 from pytest_d4r.support.sources import is_source
-from pytest_d4r.support.suites import suite_path
 from pytest_d4r.support.threads import usable_cores
 from pytest_d4r.zluda import discovery
 from pytest_d4r.zluda.switches import NATIVE_DIR, Switches, switch_sets
@@ -268,17 +266,8 @@ class Run:
         launch = examination.evidence.candidate.launch
         if not (launch and (envelope := examination.verdict.blessed)):
             return None
-        source = self.source_label(examination.case.source)
+        source = examination.case.source_label(self.options)
         return self.envelopes.revised(launch, examination.candidate.profile, envelope, source)
-
-    def source_label(self, source: Path) -> str:
-        """Names a capture or a recipe in an envelope, with no path of this machine."""
-        for name in self.options.suite:
-            if suite_path(name) == source:
-                return f"suite {name}"
-        if source.is_relative_to(self.options.root):
-            return source.relative_to(self.options.root).as_posix()
-        return f"{source.name} at {digest(os.path.realpath(source))[:8]}"
 
     def keep_outputs(self, examination: Examination) -> None:
         """For --d4r-work, under the names that d4r's own replay tool gives them."""

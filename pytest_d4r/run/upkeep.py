@@ -20,20 +20,23 @@ from pytest_d4r.judge.known_failures import KIND, VERSION, KnownFailures, parse_
 from pytest_d4r.judge.result import FAILING_STATES, Result, State
 from pytest_d4r.report.merging import read_report
 from pytest_d4r.run.run import Run
-from pytest_d4r.support.files import safe_name, user_path, write_output
+from pytest_d4r.support.files import user_path, write_output
 from pytest_d4r.support.outputs import refuse_inside
 from pytest_d4r.support.schema import Place, parse_toml
 from pytest_d4r.support.text import counted, listing, read_text
 from pytest_d4r.support.toml_edits import revise
 
 _NAMES_SHOWN = 5
-_SEQUENCE = re.compile(r"-[0-9]{6,}-")
+_END_OF_AN_ID = re.compile(r"-[0-9]{6,}-.*")
 
 
 def upkeep(run: Run, results: Sequence[Result]) -> list[str]:
     """After a run of every launch: lists what matches none, or prunes it. Returns remarks."""
-    envelopes = _stale_envelopes(run, results)
-    entries = _stale_entries(run, results)
+    cases = {case.source: case for case in run.selection.everything}.values()
+    sources = {case.source_label(run.options) for case in cases}
+    unmatched = _unmatched(run, results)
+    envelopes = [name for name in unmatched if run.envelopes.source_of(name) in sources]
+    entries = _stale_entries(run.known_failures, results, sources)
     if not run.options.prune:
         return _described(envelopes, entries, "which --d4r-prune would remove")
     # A comment or a reason is the user's own work.
@@ -65,44 +68,32 @@ def _described(envelopes: list[str], entries: list[tuple[str, str]], fate: str) 
     ]
 
 
-def _stale_envelopes(run: Run, results: Sequence[Result]) -> list[str]:
+def _unmatched(run: Run, results: Sequence[Result]) -> list[str]:
     sought = defaultdict(set)  # None stands for a launch that did not get as far as its envelope
     for result in results:
         sought[envelope_stem(result.kernel, result.sequence, result.profile)].add(result.envelope)
     folders = {stem.partition("/")[0] for stem in sought}
-    unmatched = [
+    return [
         name
         for name in sorted(run.envelopes.texts)
         if name.partition("/")[0] in folders and not {name, None} & sought[name.rpartition("-")[0]]
     ]
-    if not unmatched:
-        return []
-    sources = set(map(run.source_label, {case.source for case in run.selection.everything}))
-    return [name for name in unmatched if run.envelopes.source_of(name) in sources]
 
 
-def _stale_entries(run: Run, results: Sequence[Result]) -> list[tuple[str, str]]:
-    """By table and id. An id starts with its source's name, and a launch's with its number too."""
-    known = run.known_failures
+def _stale_entries(
+    known: KnownFailures, results: Sequence[Result], sources: set[str]
+) -> list[tuple[str, str]]:
+    """By table and id."""
     ids = {result.id for result in results}
+    # The start of an id changes when a capture of the same name joins the run.
+    ends = tuple(match[0] for name in ids if (match := _END_OF_AN_ID.search(name)))
     profiles = {result.profile for result in results}
     tables = {table for profile in profiles for table in known.tables_for(profile)}
-    is_compile_only = bool(run.options.compile_only)
-    if is_compile_only:
-        groups = {safe_name(Path(result.source).name) for result in results}
-    else:
-        groups = {case.group for case in run.selection.everything}
-
-    def could_match(table: str, name: str) -> bool:
-        if is_compile_only:  # the id of a module may look like any other, and its table tells
-            return table.startswith("compile-") and name.rpartition("-")[0] in groups
-        return any(name[: at.start()] in groups for at in _SEQUENCE.finditer(name))
-
     return [
         (table, name)
         for table in sorted(tables)
-        for name in known.profiles[table]
-        if name not in ids and could_match(table, name)
+        for name, entry in known.profiles[table].items()
+        if entry.source in sources and name not in ids and not name.endswith(ends)
     ]
 
 

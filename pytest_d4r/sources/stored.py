@@ -167,7 +167,8 @@ def _frames_under(folder: Path) -> list[str]:
     """At any depth. A capture has none, and a great many other files."""
     if not folder.is_dir() or is_capture(folder):
         return []
-    return [name for name in _visible_files(folder) if Path(name).suffix.lower() in _FRAME_TYPES]
+    files = (name for name in files_under(folder) if not Path(name).name.startswith("."))
+    return [name for name in files if Path(name).suffix.lower() in _FRAME_TYPES]
 
 
 def _visible_files(folder: Path) -> list[str]:

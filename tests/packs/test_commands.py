@@ -133,7 +133,9 @@ def test_a_pack_of_an_edited_recording_is_not_deleted_by_a_new_recording(capture
     ],
 )
 def test_what_cannot_be_packed_is_named(capture, make, phrase):
-    make(capture / "replay/replay-000999-mix_kernel/alloc-7.bin")
+    path = capture / "replay/replay-000999-mix_kernel/alloc-1.bin"
+    path.unlink()
+    make(path)
     d4r("pack", capture, "packed").expect(2, phrase)
     assert os.listdir() == ["capture"]
 

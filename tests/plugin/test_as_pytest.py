@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import PYTEST, run, run_forked, run_pytest
+from tests.helpers import PYTEST, d4r, edit, run, run_forked, run_pytest
 from tests.offline.corpus import build_compiler
 from tests.plugin.words import FAR, NEAR, SOUND, source, write_capture
 
@@ -109,16 +109,30 @@ def test_a_narrowed_update_keeps_the_users_own_snapshots(narrowing):
     run_forked(narrowing).expect(0)
 
 
-def test_no_python_in_a_capture_runs(monkeypatch):
+@pytest.mark.parametrize("name", ["conftest.py", "test_planted.py", "modules/test_deep.py"])
+@pytest.mark.parametrize("words", [(), ("test_bug",), (".", "--d4r-capture=test_bug", CPU)])
+def test_python_in_a_capture_ends_any_run_that_would_reach_it(name, words):
     write_capture("test_bug", one=SOUND)
-    Path("test_bug/test_planted.py").write_text(TRACE)
-    Path("pytest.ini").write_text(INI.replace("words", "test_bug"))
-    run_forked().expect(0, "1 passed")
-    Path("test_bug/conftest.py").write_text(TRACE)
-    run_forked().expect(4, "A capture is data")
-    monkeypatch.chdir("test_bug")
+    Path("test_bug", name).write_text(TRACE)
+    run_forked(*words).expect(4 if name == "conftest.py" else 2, "A capture is data")
+    assert not list(Path().rglob("ran"))
+
+
+def test_nothing_else_in_a_capture_is_collected(monkeypatch):
+    capture = write_capture(one=SOUND)
+    Path("words/helper.py").write_text(TRACE)
+    Path("words/test_notes.txt").write_text(">>> open('ran', 'w')\n")
+    run_forked(".", "--doctest-modules", capture, CPU).expect(0, "1 passed")
+    monkeypatch.chdir("words")
+    Path("conftest.py").write_text(TRACE)
     run(*PYTEST, "--d4r-capture=.", CPU).expect(4, "A capture is data")
-    assert not Path("ran").exists()
+    assert not list(Path("..").rglob("ran"))
+
+
+def test_the_root_as_a_test_path_runs_the_users_tests_beside_the_launches():
+    Path("tests/replay-2024-notes").mkdir(parents=True)
+    Path("tests/test_own.py").write_text("def test_own():\n    assert False\n")
+    run_forked(".", write_capture(one=SOUND), CPU).expect(1, "1 failed, 1 passed")
 
 
 def test_launches_in_a_folder_above_the_project_hide_none_of_its_tests(monkeypatch):
@@ -146,13 +160,17 @@ def test_pruning_keeps_the_envelopes_of_other_captures():
 
 
 def test_pruning_keeps_the_known_failures_of_other_runs_and_those_with_a_reason():
-    entry = '[profiles."*".{}]\nverdict = "error"\nerror = "launch: x"\n'
-    names = "words-000009-gone", "other-000001-one", "words-000008-dear"
-    text = "".join(map(entry.format, names))
-    Path("known.toml").write_text(f'version = 2\n{text}reason = "see our notes"\n')
-    words = write_capture(one=SOUND), "--d4r-known-failures=known.toml", "--d4r-prune"
-    compiler = f"--d4r-zluda={build_compiler('zoc')}"
-    run_forked(*words, "--d4r-compile-only=gfx1100", compiler).expect(0)
-    assert all(name in Path("known.toml").read_text() for name in names)
-    run_forked(*words, CPU).expect(0, "now removed", "kept for your words")
-    assert [name in Path("known.toml").read_text() for name in names] == [False, True, True]
+    known = "--d4r-known-failures=known.toml"
+    ours = write_capture("a/words", one=SOUND, gone=FAR, dear=FAR)
+    for capture in (ours, write_capture("b/words", other=FAR)):
+        run_forked(capture, CPU, "--d4r-json=run.json").expect(1)
+        d4r("known-failures", "run.json", "known.toml", "--profile=*").expect(0)
+    edit(Path("known.toml"), "dear]\n", 'dear]\nreason = "see our notes"\n')
+    for folder in ("replay-000002-gone", "replay-000003-dear"):
+        shutil.rmtree(Path("a/words", folder))
+    compiling = "--d4r-compile-only=gfx1100", f"--d4r-zluda={build_compiler('zoc')}"
+    run_forked(ours, known, "--d4r-prune", *compiling).expect(0)
+    assert "gone" in Path("known.toml").read_text()
+    run_forked(ours, known, "--d4r-prune", CPU).expect(0, "now removed", "kept for your words")
+    kept = [name in Path("known.toml").read_text() for name in ("gone", "other", "dear")]
+    assert kept == [False, True, True]

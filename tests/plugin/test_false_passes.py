@@ -182,6 +182,13 @@ def test_a_capture_that_is_not_there_fails_the_run(make):
     run_pytest("--d4r-capture=captures", CPU).expect(1, "large is not replayed", "1 passed")
 
 
+def test_a_launch_under_another_name_fails_the_run(capture):
+    write_capture(one=SOUND, two=FAR)
+    for folder in ("words/replay-000002-two", "capture/replay/replay-000999-mix_kernel"):
+        Path(folder).rename(folder.replace("/replay-", "/Replay-"))
+        run_pytest(f"--d4r-capture={Path(folder).parts[0]}", CPU).expect(1, "is not named replay-")
+
+
 @pytest.mark.parametrize(
     "test",
     [
@@ -207,7 +214,7 @@ def test_a_module_with_no_kernel_proves_no_compiler():
     run_pytest(*words, "--d4r-modules=cut.ptx", f"--d4r-modules={whole}").expect(0, "1 skipped")
 
 
-@pytest.mark.parametrize("name", ["scene/f1.rgba16f", "F1.RGBA16F", "f1.exr"])
+@pytest.mark.parametrize("name", ["scene/f1.rgba16f", "F1.RGBA16F", ".run/f1.rgba16f", "f1.exr"])
 def test_a_comparison_passes_over_no_frame(name):
     for side in "ab":
         Path(side, name).parent.mkdir(parents=True)

@@ -59,7 +59,7 @@ def test_three_shards_merge_into_the_report_of_one_run_and_no_other_set_does(cap
 def test_what_has_no_launch_is_listed_and_only_a_whole_run_prunes_it(capture):
     run_pytest(CAPTURE, CPU, rounded(), UPDATE).expect(0)
     gone = "capture-000001-gone"
-    entry = f'{gone} = {{ verdict = "error", error = "launch: x" }}'
+    entry = f'{gone} = {{ verdict = "error", error = "launch: x", source = "capture" }}'
     Path("known.toml").write_text(f"version = 2\n[profiles.cpu]\n# Mine.\n{entry}\n")
     shutil.rmtree(capture / "replay" / "replay-001001-blend_kernel")
     words = CAPTURE, CPU, rounded(), "--d4r-known-failures=known.toml"

@@ -74,3 +74,19 @@ def test_reports_name_no_path_and_their_command_still_works(tmp_path, monkeypatc
     d4r("known-failures", "out.json", "known.toml").expect(0)
     known = "--d4r-known-failures=known.toml"
     run_forked(f"--d4r-capture={capture}", CPU, option, known).expect(0)
+
+
+@pytest.mark.parametrize(("encoding", "end"), [("utf-16", "\n"), ("utf-8", "\r")])
+def test_a_pack_has_no_path_and_no_spare_file_however_the_capture_was_saved(capture, encoding, end):
+    private = Path.home() / "secret"
+    text = f'{samples.MODULE}.file 1 "{private}/k.cu"\n'.replace("\n", end)
+    (capture / "modules/sample.ptx").write_bytes(text.encode(encoding))
+    launch = capture / "replay/replay-000998-blend_kernel"
+    with (launch / "manifest.txt").open("a") as manifest:
+        manifest.write(f"# {private}\n")
+    (capture / "replay/replay-000999-mix_kernel/alloc-9.bin").write_text(str(private))
+    d4r("pack", capture, "packed").expect(0, "alloc-9.bin")
+    d4r("unpack", "packed", "loose").expect(0)
+    written = b"".join(contents(Path("loose")).values())
+    assert written.count(b"~/secret") == 2
+    assert str(Path.home()).encode() not in written.replace(b"\0", b"")

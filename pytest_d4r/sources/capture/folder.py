@@ -29,7 +29,6 @@ from pytest_d4r.sources.capture.own_layout import (
     LAUNCHES,
     MANIFEST,
     allocation_sizes,
-    before_name,
     manifest_of,
 )
 from pytest_d4r.sources.capture.store import PACK_NAME, FolderStore, PackStore, Store, read_text
@@ -201,16 +200,6 @@ class Capture:
         if entry.is_own:
             return allocation_sizes(manifest_of(self.store, entry.folder))
         return {index: size for index, (_, size) in self.manifest(entry.folder).allocations.items()}
-
-    def arena(self, entry: Entry) -> Blob | None:
-        """The largest input. None if anything is amiss, which the launch's own item reports."""
-        with suppress(InputError, ValueError):
-            if isinstance(self.store, FolderStore):
-                sizes = self.allocation_sizes(entry)
-                index = max(sizes, key=sizes.__getitem__)
-                name = before_name(index) if entry.is_own else f"alloc-{index}.bin"
-                return self.store.blob(f"{entry.folder}/{name}")
-        return None
 
     def texture_handles(self, cache_dir: Path | None) -> Handles:
         if self._handles is None:

@@ -7,6 +7,7 @@ from pathlib import Path
 PACK_NAME = "capture.d4rpack"
 LAUNCHES = "launches"
 LAUNCH_FOLDER = re.compile(r"replay-([0-9]{1,18})-(.+)")  # in d4r's two layouts
+_LAUNCH_FILE = re.compile(r"manifest\.txt|args\.bin|alloc-[0-9]+\.bin")
 OWN_FOLDER = re.compile(r"([0-9]{1,18})-(.+)")  # in ours, under `LAUNCHES`
 OWN_FILE = re.compile(r"launch\.json|.+\.(before|after)\.bin|texture-[0-9]+\.bin")
 
@@ -19,15 +20,16 @@ def is_capture(path: Path) -> bool:
     names = _names(path)
     if PACK_NAME in names:
         return True
-    if any(_folders(parent, LAUNCH_FOLDER) for parent in (path, path / "replay")):
-        return True
-    launches = _folders(path / LAUNCHES, OWN_FOLDER)
-    return any(OWN_FILE.fullmatch(name) for folder in launches for name in _names(folder))
-
-
-def _folders(parent: Path, pattern: re.Pattern[str]) -> list[Path]:
-    named = (parent / name for name in _names(parent) if pattern.fullmatch(name))
-    return [path for path in named if not os.path.isfile(path)]
+    layouts = [
+        (path, LAUNCH_FOLDER, _LAUNCH_FILE),
+        (path / "replay", LAUNCH_FOLDER, _LAUNCH_FILE),
+        (path / LAUNCHES, OWN_FOLDER, OWN_FILE),
+    ]
+    return any(
+        any(map(file.fullmatch, _names(parent / name)))
+        for parent, folder, file in layouts
+        for name in filter(folder.fullmatch, names if parent is path else _names(parent))
+    )
 
 
 def _names(folder: Path) -> list[str]:

@@ -8,7 +8,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ from pytest_d4r.model import Blob
 from pytest_d4r.ptx.binaries.modules import is_module_file
 from pytest_d4r.sources.capture.d4r_layout import Handles, index_dumps
 from pytest_d4r.sources.capture.facts import FACTS_NAME
-from pytest_d4r.sources.capture.folder import Capture
+from pytest_d4r.sources.capture.folder import Capture, Entry
 from pytest_d4r.sources.capture.own_layout import MANIFEST
 from pytest_d4r.sources.capture.store import PACK_NAME, FolderStore, Store, read_text
 from pytest_d4r.sources.pack.layout import LARGEST_FILE
@@ -27,6 +27,7 @@ from pytest_d4r.support import limits
 from pytest_d4r.support.files import cannot_write, reason, staged_folder
 from pytest_d4r.support.outputs import MARKER
 from pytest_d4r.support.sharing import without_paths, without_source_paths
+from pytest_d4r.support.text import decode_text
 
 _LAUNCH_FILE = re.compile(
     r"manifest\.txt|launch\.json|args\.bin|(alloc|surface|texture)-[0-9]+(\.before|\.after)?\.bin"
@@ -72,7 +73,7 @@ def _needed_names(capture: Capture) -> Iterator[str]:
         if "gpu-output" in store.names(entry.folder):
             folders.append(f"{entry.folder}/gpu-output")
         for folder in folders:
-            files = list(filter(_LAUNCH_FILE.fullmatch, store.names(folder)))
+            files = [name for name in store.names(folder) if _is_read(name, capture, entry)]
             # An empty launch folder is an error, which must not vanish.
             yield from (f"{folder}/{name}" for name in files or [""])
     # With those of launches that have no inputs, which a replay must still report.
@@ -82,6 +83,13 @@ def _needed_names(capture: Capture) -> Iterator[str]:
         yield FACTS_NAME
     if capture.texture_handles(None):
         yield _LOG
+
+
+def _is_read(name: str, capture: Capture, entry: Entry) -> bool:
+    if match := re.fullmatch(r"alloc-([0-9]{1,9})\.bin", name):
+        with suppress(InputError):  # a damaged launch keeps all that may be its own
+            return int(match[1]) in capture.allocation_sizes(entry)
+    return bool(_LAUNCH_FILE.fullmatch(name))
 
 
 def _needed_modules(capture: Capture) -> Iterator[str]:
@@ -111,9 +119,9 @@ def _shared_blob(capture: Capture, name: str) -> Blob:
         return Blob.of("".join(_log_lines(capture.texture_handles(None))).encode())
     blob = _blob(capture.store, name)
     if name.lower().endswith(".ptx"):
-        old = blob.array.tobytes().decode("utf-8", "surrogateescape")
+        old = decode_text(blob.array.tobytes(), capture.store.place(name), keep_bytes=True)
         new = without_source_paths(old)
-    elif name == FACTS_NAME or name.endswith(f"/{MANIFEST}"):
+    elif name == FACTS_NAME or name.endswith((f"/{MANIFEST}", "/manifest.txt")):
         old = read_text(capture.store, name) or ""
         new = without_paths(old)
     else:

@@ -13,6 +13,7 @@ from pytest_d4r.sources.capture.store import PACK_NAME
 
 _PACK_SUFFIX = Path(PACK_NAME).suffix
 _PARTS = ("replay", LAUNCHES, "dump")  # the folders of a capture that hold its launches' files
+_OF_A_LAUNCH = ("manifest.txt", "args.bin")
 _NOT_FOUND = (
     f"it holds a capture, but lies inside another or more than {SEARCH_DEPTH} folders down. "
     "Name it too."
@@ -60,8 +61,19 @@ def _walk(folder: Path, roots: set[str], depth: int) -> Iterator[Stray]:
         elif entry.is_dir(follow_symlinks=depth > 0):
             if not (entry.name in _PARTS and os.path.realpath(folder) in roots):
                 yield from _walk(path, roots, depth - 1)
+            elif entry.name == "replay":
+                others = (each for each in path.iterdir() if not LAUNCH_FOLDER.fullmatch(each.name))
+                yield from filter(None, map(_as_misnamed, others))
+            if stray := _as_misnamed(path):
+                yield stray
         elif path.suffix.lower() == _PACK_SUFFIX and entry.name != PACK_NAME:
             yield Stray(path, f"a pack must be named {PACK_NAME}, in a folder of its own.")
+
+
+def _as_misnamed(folder: Path) -> Stray | None:
+    if folder.name.startswith(".") or not all((folder / name).is_file() for name in _OF_A_LAUNCH):
+        return None
+    return Stray(folder, "it holds a launch, and is not named replay-NUMBER-KERNEL.")
 
 
 def _in_a_capture(folder: Path, roots: set[str]) -> bool:
