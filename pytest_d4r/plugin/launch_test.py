@@ -41,7 +41,8 @@ class LaunchTest:
         self.sides = sides
         self.examination: Examination | None = None
         self.is_judged = False
-        self.was_read = False  # whether the test looked at the outputs
+        self.read: set[int] = set()  # the `id` of each output that the test looked at
+        self.skipped_a_part = False  # as a subtest may
         self.new_envelope: tuple[str, str] | None = None  # its name and text
         self.stopped: BaseException | None = None  # what ended the test early
         self.timer: Any = None  # pytest-timeout's settings
@@ -105,6 +106,11 @@ class LaunchTest:
             self.stop()
         return outcome is Outcome.PASS
 
+    def judge_if_replayed(self) -> None:
+        """For a test that asked for `d4r_tolerance`, and may have ended before it compared."""
+        if self.examination and self._until is Step.COMPARE:
+            self._reach_verdict()
+
     def _reach_verdict(self) -> Outcome:
         examination = self._examined(Step.COMPARE)
         if not self.is_judged:
@@ -131,8 +137,11 @@ class LaunchTest:
         if self.is_judged:
             return result
         replay = self.examination.evidence.candidate.replay
-        is_checked = bool(replay and (self.was_read or not replay.comparison.unallowed))
-        return replace(result, is_checked=is_checked)
+        read = set() if self.skipped_a_part else self.read
+        differing = (
+            {id(each.part.source) for each in replay.comparison.unallowed} if replay else None
+        )
+        return replace(result, is_checked=differing is not None and differing <= read)
 
 
 def exception_for(result: Result) -> BaseException:
@@ -166,7 +175,7 @@ class ReplayOutputs:
     @property
     def surfaces(self) -> "Mapping[int, Array]":
         """By argument offset: (height, width, channels) arrays of the stored type."""
-        self._test.was_read = True
+        self._test.read.update(map(id, self.launch.surfaces))
         return {
             offset: surface.shape.texels(self._outputs.surfaces[surface.offset])
             for surface in self.launch.surfaces
@@ -185,7 +194,7 @@ class ReplayOutputs:
     @property
     def allocations(self) -> "Mapping[int, Array]":
         """By index: bytes."""
-        self._test.was_read = True
+        self._test.read.update(map(id, self.launch.allocations))
         arrays = self._outputs.allocations
         return {each.index: arrays[each.index][: each.size] for each in self.launch.allocations}
 
@@ -198,7 +207,7 @@ class ReplayOutputs:
     @property
     def arena(self) -> "Array | None":
         """The largest allocation's bytes, followed by the pad."""
-        self._test.was_read = True
+        self._test.read.add(id(self.launch.arena))
         return self._outputs.allocations[self.launch.arena.index] if self.launch.arena else None
 
 

@@ -206,6 +206,8 @@ class Reporter:
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
+        if self._is_calling and self._test and report.skipped:
+            self._test.skipped_a_part = True
         if self._is_calling or (call.when == "setup" and report.passed):
             return report
         ends_the_test = call.when != "teardown"
@@ -231,9 +233,13 @@ class Reporter:
         report: pytest.TestReport,
     ) -> None:
         assert self._item
+        has_compared = test.is_judged
+        if "d4r_tolerance" in fixtures_of(self._item):
+            test.judge_if_replayed()
         result = _with_outcome(test.result(), report)
         self._error = call.excinfo.value if call.excinfo else None
-        is_ours = self._error is test.stopped or isinstance(self._error, AssertionError)
+        is_our_assert = has_compared and isinstance(self._error, AssertionError)
+        is_ours = self._error is test.stopped or is_our_assert
         if report.failed and result.verdict is Outcome.FAIL and is_ours:
             _show_verdict(self._item, report, result)
         elif report.failed:

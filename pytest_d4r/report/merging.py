@@ -10,7 +10,7 @@ import msgspec
 
 from pytest_d4r.errors import InputError
 from pytest_d4r.judge.conclude import Ending, conclude
-from pytest_d4r.judge.result import Result, in_order
+from pytest_d4r.judge.result import Result, in_order, joined
 from pytest_d4r.report.documents import JSON_VERSION, Report, ShardFacts
 from pytest_d4r.report.gallery import Gallery
 from pytest_d4r.support import limits
@@ -44,8 +44,13 @@ class _Shard:
 def merge(paths: Sequence[Path]) -> tuple[Report, Gallery]:
     """A shard that is missing, repeated or from another run fails the whole."""
     shards = sorted(map(_read, paths), key=lambda shard: shard.facts.number)
-    results = in_order(result for shard in shards for result in shard.results)
-    ending = _joined([shard.facts.ending for shard in shards])
+    by_key: dict[str, Result] = {}  # each shard makes the calls of the user's tests
+    for result in (each for shard in shards for each in shard.results):
+        # Release 0.2.0 gave no `setup`, and only the profile tells its switch sets apart.
+        key = f"{result.key} {result.profile}"
+        by_key[key] = joined(by_key[key], result) if key in by_key else result
+    results = in_order(by_key.values())
+    ending = _common_ending([shard.facts.ending for shard in shards])
     ending = replace(ending, troubles=(*_mismatches(shards), *ending.troubles))
     asked = shards[0].facts.asked
     conclusion = conclude(asked, results, ending)
@@ -83,7 +88,7 @@ def _mismatches(shards: list[_Shard]) -> Iterator[str]:
         yield f"these shards are given more than once: {listing(repeated)}"
 
 
-def _joined(endings: list[Ending]) -> Ending:
+def _common_ending(endings: list[Ending]) -> Ending:
     return Ending(
         status=max(each.status for each in endings),
         is_complete=all(each.is_complete for each in endings),

@@ -68,6 +68,17 @@ def test_a_launch_that_several_tests_use_has_one_result_and_it_is_the_worst():
     assert [each["state"] for each in done.report["results"]] == ["regressed"]
 
 
+def test_a_call_that_each_shard_makes_has_one_result():
+    Path("test_own.py").write_text(
+        "import numpy as np\ndef test_call(d4r_kernel):\n"
+        "    d4r_kernel('words/modules/module.ptx', 'one')[1, 1](np.zeros(2, 'u4'))\n"
+    )
+    words = "test_own.py", write_capture(one=SOUND, two=SOUND), CPU
+    for number in (1, 2):
+        run_forked(*words, f"--d4r-shard={number}/2", f"--d4r-json={number}.json").expect(0)
+    d4r("merge", "1.json", "2.json").expect(0, "2 identical, 1 called a kernel")
+
+
 @pytest.mark.parametrize(
     ("words", "phrase"),
     [

@@ -194,16 +194,31 @@ def test_a_launch_under_another_name_fails_the_run(capture):
     [
         "def test_shape(d4r_launch):\n    assert d4r_launch.grid",
         "def test_speed(d4r_replay):\n    assert d4r_replay.kernel_seconds < 60",
+        "def test_images(d4r_replay):\n    assert not d4r_replay.surfaces",
+        "def test_sane(d4r_replay):\n    assert d4r_replay.arena.size\n"
+        "def test_skips(d4r_replay, d4r_tolerance):\n    pytest.skip()",
+        pytest.param(
+            "def test_parts(d4r_replay, subtests):\n    assert d4r_replay.allocations\n"
+            "    with subtests.test():\n        pytest.skip()",
+            marks=pytest.mark.skipif(pytest.version_tuple < (9,), reason="it has no subtests"),
+        ),
     ],
 )
-def test_a_test_that_reads_no_output_checks_no_launch(test):
+def test_a_test_that_does_not_check_what_differs_passes_no_launch(test):
     write_capture(one=FAR)
     Path("pytest.ini").write_text("[pytest]\nd4r_capture = words\nd4r_device = cpu\n")
-    Path("test_own.py").write_text(test)
+    Path("test_own.py").write_text(f"import pytest\n{test}")
     run_forked("--d4r-markdown=out.md").expect(1, "words-000001-one")
     assert "d4r passed" not in Path("out.md").read_text()
     source("words/modules/module.ptx", one=SOUND)
     run_forked().expect(0)
+
+
+def test_a_test_that_reads_what_differs_has_the_last_word():
+    Path("test_own.py").write_text(
+        "def test_near(d4r_replay):\n    assert d4r_replay.allocations[0].view('u4')[1] < 5003\n"
+    )
+    run_forked("test_own.py", write_capture(one=NEAR), CPU).expect(0, "their own checks")
 
 
 def test_a_module_with_no_kernel_proves_no_compiler():

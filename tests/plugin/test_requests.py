@@ -56,7 +56,7 @@ def test_a_gate_judges_the_launches_that_the_users_tests_do_not(project):
     [
         ("@pytest.mark.xfail", "assert d4r_replay == d4r_tolerance", "although their tests"),
         ("", "d4r_replay == d4r_tolerance", "although their tests did not"),
-        ("", "assert d4r_replay.launch.sequence == 998 or d4r_replay == d4r_tolerance", "no test"),
+        ("", "assert d4r_replay.launch.sequence == 998 or d4r_replay == d4r_tolerance", "tests"),
     ],
 )
 def test_no_test_can_overrule_or_dodge_a_gate(project, marks, line, phrase):

@@ -189,11 +189,7 @@ def test_a_replay_or_a_gate_is_green_just_when_the_rule_says(seed, entries):
 
     asked = [each for each in launches if each.kernel in kept]
     failing = {each.kernel for each in asked if not each.is_green}
-    if users_test == "skips ka":  # it is reached only if the launch runs
-        checked = [each for each in asked if each.kernel != "ka" or each.behaviour not in ERROR]
-    else:
-        checked = asked
-    is_green = checked == asked and not failing and any(each.is_compared for each in asked)
+    is_green = not failing and any(each.is_compared for each in asked)
 
     if repeats == "shards" and way in ("all", "option"):
         for number in (1, 2):
@@ -208,7 +204,7 @@ def test_a_replay_or_a_gate_is_green_just_when_the_rule_says(seed, entries):
     assert done.status == (0 if is_green else 1), story
     assert sorted(each["kernel"] for each in results) == list(kept), story
     failed = {each["kernel"] for each in results if each["verdict"] == "failed"}
-    assert failed == failing & {each.kernel for each in checked}, story
+    assert failed == failing, story
     if repeats == "--lf" and (is_gate or failed):  # which a gate never takes for all
         assert run_forked(*command, "--lf").status == done.status, story
 
