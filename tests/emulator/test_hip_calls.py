@@ -373,3 +373,57 @@ def test_an_override_runs_by_d4rs_conventions_and_an_unknown_one_is_unjudged(cod
     Path("add.hsaco").write_bytes(native.replace(b"d4r_block_z", b"d4r_block_w"))
     with pytest.raises(UnjudgedError, match="d4r_block_w"), hip.server.launching(60):
         hip.launch(hip.get("ModuleLoadData", code), "add", address)
+
+
+def test_arguments_may_come_in_one_buffer(hip, module):
+    address = hip.put(np.zeros(1, "u4"))
+    buffer, size = np.array([address], "u8"), np.array([8], "u8")
+    extra = np.array([1, buffer.ctypes.data, 2, size.ctypes.data, 3], "u8")
+    function = hip.get("ModuleGetFunction", module, b"add")
+    hip.call("ModuleLaunchKernel", function, *[1] * 6, 0, 0, 0, extra)
+    assert hip.read(address) == [5]
+
+
+def test_a_graph_is_updated_only_by_one_of_its_own_length(hip):
+    address, stream = hip.put(np.zeros(1, "u4")), hip.get("StreamCreate")
+    result = np.zeros(1, "u8")
+
+    def filling(*values):
+        hip.call("StreamBeginCapture", stream)
+        for value in values:
+            hip.call("MemsetD32Async", address, value, 1, stream)
+        hip.call("StreamGetCaptureInfo_v2", stream, result)
+        assert result.view("i4")[0] == 1
+        hip.call("StreamEndCapture", stream, result)
+        return result.item()
+
+    instance = hip.get("GraphInstantiateWithFlags", filling(1))
+    longer = filling(2, 3)
+    hip.call("GraphGetNodes", longer, 0, result)
+    assert result.item() == 2
+    assert hip.status("GraphExecUpdate", instance, longer, 0, result) == 910
+    hip.call("GraphExecUpdate", instance, filling(4), 0, result)
+    hip.call("GraphLaunch", instance, stream)
+    assert hip.read(address) == [4]
+
+
+def test_a_reference_over_pitched_memory_tells_its_resource(hip, module):
+    start, pitch = np.zeros(1, "u8"), np.zeros(1, "u8")
+    hip.call("MemAllocPitch", start, pitch, 8, 2, 4)
+    assert pitch.item() == 256
+    hip.call("MemcpyHtoD", start.item() + 256, TEXELS[1], 8)
+    reference = hip.get("ModuleGetTexRef", module, b"reference")
+    hip.call("TexRefSetFlags", reference, 2)  # normalized coordinates
+    sides = struct.pack("QQII", 2, 2, FLOAT, 1)
+    hip.call("TexRefSetAddress2D", reference, sides, start.item(), 256)
+    assert hip.fetch(module, "fetch_bound", (0.75, 0.75)) == 4
+    texture = ctypes.c_size_t.from_address(reference + 72).value
+    told = hip.get("TexObjectGetResourceDesc", texture, dtype="V144")
+    assert told == resource(3, start.item(), FLOAT, 1, 2, 2, 256)
+
+
+def test_the_stack_has_a_limit_and_printf_has_none(hip):
+    assert hip.get("DeviceGetLimit", 0) == 1024
+    hip.call("DeviceSetLimit", 0, 4096)
+    assert hip.get("DeviceGetLimit", 0) == 4096
+    assert hip.status("DeviceSetLimit", 1, 4096) == 215

@@ -8,20 +8,21 @@ import pytest
 from tests import doubles
 from tests.helpers import d4r, run_pytest
 from tests.intercept.building import compile_kernels, shared_program
-from tests.real_zluda.conftest import real_zluda, rocm, wrong_zluda  # noqa: F401
+from tests.real_zluda.conftest import real_zluda, wrong_zluda  # noqa: F401
 
 pytestmark = pytest.mark.zluda
 
 
 @pytest.fixture
-def capture_on(request, tmp_path, monkeypatch):
+def capture_on(request, tmp_path):
     def capture(zluda):
         driver = tmp_path / doubles.NVIDIA
         driver.symlink_to(request.getfixturevalue(zluda))
-        monkeypatch.setenv("LD_LIBRARY_PATH", str(request.getfixturevalue("rocm")))
         program = shared_program("chain.c", tmp_path / "chain.so", driver)
         kernels = compile_kernels("chain.cu", tmp_path / "chain.ptx", "-ptx")
-        return d4r("capture", "bug", "--", *program, kernels)
+        return d4r(
+            "capture", "bug", "--emulate=gfx1100", f"--zluda={driver}", "--", *program, kernels
+        )
 
     return capture
 
