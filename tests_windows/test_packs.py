@@ -9,7 +9,8 @@ def test_a_capture_is_packed_replayed_and_unpacked(capture, right):
     d4r("pack", capture, "packed").expect(0)
     run_pytest("--d4r-capture=packed", f"--d4r-zluda={right}").expect(0, "4 identical")
     d4r("unpack", "packed", "back").expect(0)
-    assert contents(Path("back")) == contents(capture)
+    log = {Path("run/run.log"): b""}  # of which a pack keeps only the samplers
+    assert contents(Path("back")) | log == contents(capture) | log
 
 
 def test_a_recorded_pack_is_replaced(capture):

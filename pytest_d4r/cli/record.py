@@ -57,11 +57,7 @@ def run(parsed: argparse.Namespace) -> int:
     with Run(settings) as opened:
         device = opened.candidate()
         print(*device.describe(), sep="\n")
-        if (
-            parsed.replace
-            and settings.device == "auto"
-            and not (settings.zluda or settings.emulate)
-        ):
+        if parsed.replace and settings.device == "auto" and not settings.zluda:
             _refuse_another_kind(parsed.outdir, device.info.kind)
         provenance = provenance_of(device)
         if found:

@@ -177,7 +177,7 @@ class Collection:
         host = self._host
         jobs = {item: job for item in session.items if (job := job_of(host, item))}
         self.needed_cases = list(dict.fromkeys(job.case for job in jobs.values()))
-        host.needs_zluda = any("d4r_zluda" in fixtures_of(item) for item in session.items)
+        host.note_tests(needs_zluda=any("d4r_zluda" in fixtures_of(each) for each in session.items))
         if self._is_offered:
             picked = (job for item, job in jobs.items() if self._checks(item))
             wanted = picked if self._is_picking else selected_jobs(host)

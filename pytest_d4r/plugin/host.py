@@ -184,6 +184,14 @@ class Host:
             _ = self.run.known_failures  # a damaged list ends the run too
             return self.run.sides(setup, needs_build=self.needs_zluda)
 
+    def note_tests(self, *, needs_zluda: bool) -> None:
+        """After collection. Sides that are already open were given the benefit of the doubt."""
+        was_in_doubt = self.needs_zluda
+        self.needs_zluda = needs_zluda
+        if self._run and was_in_doubt and not needs_zluda:
+            with self.ending_the_run():
+                self._run.refuse_idle_build()
+
     def pytest_unconfigure(self) -> None:
         if self._run:
             self._run.close()

@@ -1,7 +1,7 @@
 """The devices by name: how each is opened, and the choice among them that `auto` makes."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -144,12 +144,15 @@ def open_compiler_side(
     return CompilerSide(compiler, choice, "as named", switches, timeout)
 
 
-def refuse_idle_options(options: Options, sides: Sequence[Side], *, needs_build: bool) -> None:
+def refuse_idle_options(
+    options: Options, both: tuple[Side, Side | None], *, needs_build: bool
+) -> None:
     """Options that the devices would pass over, so that something else would be tested.
 
-    `sides` starts with the candidate. With `needs_build`, a test may ask for `d4r_zluda`.
+    With `needs_build`, a test may ask for `d4r_zluda`.
     """
-    candidate = sides[0]
+    candidate = both[0]
+    sides = list(filter(None, both))
     names = [name for name, _ in candidate.switches.values if name != NATIVE_DIR]
     if options.compile_only:
         paths = [side.info.library for side in sides if side.info.library]
@@ -166,7 +169,9 @@ def refuse_idle_options(options: Options, sides: Sequence[Side], *, needs_build:
         if "--d4r-zluda" not in builds:
             idle += ["zluda", "install"]
         if not builds:
-            idle += ["rocm", "cache_home", "emulate"]
+            idle += ["rocm", "cache_home"]
+    if not (builds or options.texture):
+        idle.append("emulate")
     if not any(side.driver for side in sides):
         idle.append("wrap")
     idle = list(filter(options.is_set, idle))

@@ -184,12 +184,16 @@ class Run:
         """The candidate, and any baseline. With `needs_build`, a test may ask for `d4r_zluda`."""
         setup = setup or next(each for each in self.setups if each.switches == self.only_switches)
         if setup not in self._sides:
-            candidate, baseline = self._open_sides(setup)
-            both = list(filter(None, (candidate, baseline)))
-            refuse_idle_options(self.options, both, needs_build=needs_build)
-            self.refuse_idle_modules(has_zluda=any(side.zluda for side in both))
-            self._sides[setup] = candidate, baseline
+            sides = self._open_sides(setup)
+            refuse_idle_options(self.options, sides, needs_build=needs_build)
+            self.refuse_idle_modules(has_zluda=any(side.zluda for side in sides if side))
+            self._sides[setup] = sides
         return self._sides[setup]
+
+    def refuse_idle_build(self) -> None:
+        """Once it is known that no test asks for `d4r_zluda`."""
+        for sides in self._sides.values():
+            refuse_idle_options(self.options, sides, needs_build=False)
 
     def candidate(self) -> Side:
         return self.sides()[0]

@@ -9,9 +9,12 @@ from pathlib import Path
 import pytest
 
 from pytest_d4r.cli import inspect, main
+from pytest_d4r.errors import UnjudgedError
+from pytest_d4r.model import Launch, Module
 from pytest_d4r.sources.capture import d4r_layout
 from pytest_d4r.sources.capture.folder import Capture
 from pytest_d4r.sources.capture.own_layout import LaunchWriter
+from pytest_d4r.sources.capture.recording import run_twice
 from tests import samples
 from tests.helpers import ROOT, contents, d4r, edit, run_pytest
 
@@ -194,3 +197,12 @@ def test_what_could_not_be_read_of_a_binary_is_said(words):
     whole = samples.library_of([samples.numbered_module(1)])
     Path("a.dll").write_bytes(whole + samples.fatbin((99, b"unknown", 0, 0)))
     d4r(*words).expect(0, "note: ", "unknown kind 0x63")
+
+
+def test_a_launch_that_the_emulator_cannot_judge_is_named():
+    def unjudged(launch):
+        """A test double of a device."""
+        raise UnjudgedError("it calls printf", "its fingerprint")
+
+    with pytest.raises(UnjudgedError, match=r"launch 1 \(k\): it calls printf"):
+        run_twice(Launch(Module("", ""), "k", (1, 1, 1), (1, 1, 1), sequence=1), "", unjudged)

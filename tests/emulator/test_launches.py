@@ -132,6 +132,17 @@ def test_a_widened_scalar_load_may_pass_the_end():
     assert gpu().run("scalar_load", words(3), 0)[0].tolist() == [0, 0, 0]
 
 
+def test_a_narrow_atomic_may_use_the_whole_word_at_the_end_and_a_store_may_not():
+    source = """extern "C" __attribute__((global)) void k(unsigned short* cells) {
+        __atomic_fetch_add(cells + 2, 1, __ATOMIC_RELAXED);
+    }"""
+    halves = np.array([1, 2, 3], np.uint16)
+    adding = Gpu(compile_hip(source, "gfx1201", "-O2"), "gfx1201")
+    assert adding.run("k", halves)[0].tolist() == [1, 2, 35]
+    with pytest.raises(MemoryFault, match="at offset 4 of an allocation of 6 bytes"):
+        gpu().run("store", halves, block=(2, 1, 1))
+
+
 def test_lanes_may_reach_different_allocations():
     even, odd = gpu().run("two_arrays", words(32), words(32))
     assert even.tolist() == [n * (n % 2 == 0) for n in range(32)]

@@ -167,6 +167,13 @@ def test_a_new_module_must_have_every_kernel_of_the_one_that_it_replaces():
     assert done.states == {1: "identical", 2: "unproven"}
 
 
+@pytest.mark.parametrize("words", [(), ("-n1",)])
+def test_the_ini_files_device_does_not_stand_in_for_the_zluda_that_was_named(zluda, words):
+    write_capture(one=SOUND)
+    Path("pytest.ini").write_text("[pytest]\nd4r_capture = words\nd4r_device = cpu\n")
+    run_forked(f"--d4r-zluda={zluda}", *words).expect(4, "--d4r-zluda would have no effect")
+
+
 def test_modules_that_serve_no_launch_are_refused():
     capture = write_capture(one=SOUND)
     source("new/all.ptx", other=FAR)

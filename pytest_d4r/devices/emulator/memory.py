@@ -39,6 +39,14 @@ class Allocation:
     def size(self) -> int:
         return len(self.data)
 
+    @property
+    def words(self) -> Array:
+        """With the rest of its last 32-bit word, which lies in the same page."""
+        spare = -(self.address + self.size) % 4
+        return (
+            np.lib.stride_tricks.as_strided(self.data, (self.size + spare,)) if spare else self.data
+        )
+
     def __str__(self) -> str:
         return f"{self.name or 'an allocation'} of {self.size:,} bytes"
 
@@ -112,7 +120,9 @@ class Memory:
         found = self.holding(address, size)
         return found.data[address - found.address :][:size]
 
-    def spans(self, addresses: Array, size: int, *, writes: bool) -> Iterator[Span]:
+    def spans(
+        self, addresses: Array, size: int, *, writes: bool, by_word: bool = False
+    ) -> Iterator[Span]:
         """Splits uint64 addresses by allocation. A fault's `lane` is an index into them."""
         verb = "a store" if writes else "a load"
         lanes: Lanes = ALL
@@ -120,19 +130,20 @@ class Memory:
             rest = addresses[lanes]
             lowest = int(rest.min())
             found = self.find(lowest)
-            if not found or lowest + size > found.address + found.size:
+            data = (found.words if by_word else found.data) if found else None
+            if not found or data is None or lowest + size > found.address + len(data):
                 raise self._stray(lowest, size, verb, int((addresses == lowest).argmax()))
             if writes and lowest < found.address + found.constant_bytes:
                 lane = int((addresses == lowest).argmax())
                 raise MemoryFault(f"a store to the read-only part of {found}", lane)
             offsets = (rest - found.address).view(np.int64)
-            last = found.address + found.size - size
+            last = found.address + len(data) - size
             if int(rest.max()) <= last:
-                yield Span(lanes, found.data, offsets)
+                yield Span(lanes, data, offsets)
                 return
             inside = rest <= last
             numbers = np.arange(len(addresses))[lanes]
-            yield Span(numbers[inside], found.data, offsets[inside])
+            yield Span(numbers[inside], data, offsets[inside])
             lanes = numbers[~inside]
 
     def _stray(

@@ -38,7 +38,8 @@ def run_twice(launch: Launch, label: str, run: RunLaunch) -> Outputs:
         first = run(launch)
         second = run(launch)
     except D4rError as error:
-        raise type(error)(f"{name}: {error}") from None
+        error.args = (f"{name}: {error}",)
+        raise
     for kind, key, differs in first.differences(second):
         raise DeviceError(
             f"{name} is not deterministic: two runs differ in {counted(differs.sum(), 'byte')} of "

@@ -91,12 +91,14 @@ def _among(outer: Lanes, inner: Lanes) -> Lanes:
     return inner if isinstance(outer, slice) else outer[inner]
 
 
-def in_memory(waves: Waves, lanes: Lanes, addresses: Array, size: int, writes: bool) -> list[Span]:
+def in_memory(
+    waves: Waves, lanes: Lanes, addresses: Array, size: int, writes: bool, *, by_word: bool = False
+) -> list[Span]:
     """`addresses` has an element for each of `lanes`."""
     if not len(addresses):
         return []
     try:
-        spans = list(waves.memory.spans(addresses, size, writes=writes))
+        spans = list(waves.memory.spans(addresses, size, writes=writes, by_word=by_word))
     except EmulatorError as fault:
         fault.lane = int(np.arange(len(waves.threads))[lanes][fault.lane])
         raise
@@ -134,6 +136,8 @@ def _lds_locator(instruction: Instruction, offset: int, size: int) -> Locator:
 def _flat_locator(instruction: Instruction, size: int, writes: bool) -> Locator:
     address, base = reader(instruction.sources[0]), reader(instruction.sources[-1])
     offset = np.uint64(instruction["offset"] % (1 << 64))
+    # LLVM makes an atomic of 8 or 16 bits from a load and a swap of the whole word around it.
+    by_word = size == 4 and "store" not in instruction.name
 
     def locate(waves: Waves) -> list[Span]:
         lanes = active_lanes(waves)
@@ -142,7 +146,7 @@ def _flat_locator(instruction: Instruction, size: int, writes: bool) -> Locator:
         if instruction.encoding == "scratch":
             return _in_window(waves, lanes, addresses.astype(np.uint32), size, "scratch")
         if instruction.encoding == "global" or starts.max(initial=0) >> 32 < SHARED_APERTURE:
-            return in_memory(waves, lanes, addresses, size, writes)
+            return in_memory(waves, lanes, addresses, size, writes, by_word=by_word)
         # The aperture is chosen before the instruction's offset is added.
         is_shared, is_private = (
             starts >> 32 == each for each in (SHARED_APERTURE, PRIVATE_APERTURE)
@@ -154,7 +158,7 @@ def _flat_locator(instruction: Instruction, size: int, writes: bool) -> Locator:
         return [
             *_in_window(waves, _among(lanes, shared), low[shared], size, "LDS"),
             *_in_window(waves, _among(lanes, private), low[private], size, "scratch"),
-            *in_memory(waves, _among(lanes, rest), addresses[rest], size, writes),
+            *in_memory(waves, _among(lanes, rest), addresses[rest], size, writes, by_word=by_word),
         ]
 
     return locate
