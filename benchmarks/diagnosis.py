@@ -39,6 +39,7 @@ from tests.doubles.free_device import FreeDevice
 DOUBLE = "the double"
 SHARE_LAUNCHES = 20
 LONGEST_SECONDS = 0.5  # of a launch that faults are planted in
+ENDLESS = 3  # seconds after which a faulty kernel is taken never to end
 _VALUE = r"(%\w+|0[fd]\w+|-?\d+)"
 # A kind of fault, what it matches in a statement, and what it puts there.
 SMALL_FAULTS = (
@@ -222,7 +223,9 @@ def judge_a_fault(fault):
     planted = {fault.old: fault.new}
     try:
         for choices in ({"freedoms": ()}, {"seed": fault.case}):
-            runs = [FreeDevice(faults=e, **choices).run(launch, timeout=20) for e in ({}, planted)]
+            runs = [
+                FreeDevice(faults=e, **choices).run(launch, timeout=ENDLESS) for e in ({}, planted)
+            ]
             if not differing(launch, *runs):
                 return None
     except D4rError:  # it stops the launch, which no one can take for legal

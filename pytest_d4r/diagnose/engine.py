@@ -186,6 +186,13 @@ class Difference:
             return Diagnosis(Finding.WRONG, culprits=culprits, sides=self._sides)
         if undefined:
             return Diagnosis(Finding.UNDEFINED, undefined)
+        if any(each.clue is Clue.READ for each in scan.culprits) and cpu.stray_load(self._launch):
+            # Such a load gives the reference zeros, and may give the suspect anything.
+            scan.culprits = [
+                each
+                for each in scan.culprits
+                if each.clue is not Clue.READ or each.reference.results.any()
+            ]
         return self._without_a_wrong_result(scan, witness)
 
     def _is_certain(self, culprit: Culprit) -> bool:

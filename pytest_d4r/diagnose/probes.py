@@ -33,6 +33,8 @@ from pytest_d4r.ptx.syntax import (
 REFERENCE = 0  # the order of the sides, wherever there is one thing for each
 SUSPECT = 1
 TRANSFERS_CONTROL = ("bra", "brx", "ret", "exit")
+BARRIERS = ("bar", "barrier")
+_TRACED_WITH_NO_RESULT = ("sust", "atom", "red", *BARRIERS, *TRANSFERS_CONTROL)
 _WORDS = {"pred": 1, "b8": 1, "b16": 1, "b32": 1, "b64": 2}
 _RESULT_TYPE_FIRST = {"cvt", "set", "mma", "wmma", "tex", "tld4"}
 _COPIES = {"mov", "selp", "slct", "ld", "ldu", "st", "shfl", "wmma", "atom", "red"}
@@ -218,7 +220,7 @@ def _probe(sites: tuple[Site, Site], is_edited: bool) -> Probe | None:
         read += [each.guard for each in present if each.guard]
     reads_back = name == "st" and not is_edited
     results = _read_back_registers(present[0]) if reads_back else _registers(written, sites)
-    if not (results or is_edited or name in ("sust", "atom", "red", *TRANSFERS_CONTROL)):
+    if not (results or is_edited or name in _TRACED_WITH_NO_RESULT):
         return None
     return Probe(
         sites,

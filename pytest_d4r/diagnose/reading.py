@@ -149,7 +149,9 @@ class _Examination:
             is_legal, blamed = self._rule_on(blamed)
         self._distrust(differs & ~is_legal & (agree | (not probe.checks_its_feed)))
         if blamed.any():
-            self._reading.culprits.append(self._culprit(clue, int(blamed.argmax())))
+            rows = np.flatnonzero(blamed)
+            earliest = int(rows[self._executions.steps[rows].argmin()])
+            self._reading.culprits.append(self._culprit(clue, earliest))
 
     def _distrust(self, rows: Array) -> None:
         places = self._executions.places[rows]

@@ -16,11 +16,19 @@ import numpy as np
 from pytest_d4r.devices.cpu.rules import literal
 from pytest_d4r.devices.protocol import Device, parameter_layout
 from pytest_d4r.diagnose.instrument import ROW_HEAD, instrument, spare_words
-from pytest_d4r.diagnose.probes import REFERENCE, SUSPECT, Freedom, Probe, kernel_of, words_of
+from pytest_d4r.diagnose.probes import (
+    BARRIERS,
+    REFERENCE,
+    SUSPECT,
+    Freedom,
+    Probe,
+    kernel_of,
+    words_of,
+)
 from pytest_d4r.errors import DeviceError
 from pytest_d4r.model import Allocation, Array, Blob, Handle, Launch, Module, Outputs, Pointer
 from pytest_d4r.model.builder import address_of
-from pytest_d4r.ptx.syntax import Number, Operand, align_up, spell
+from pytest_d4r.ptx.syntax import Number, Operand, align_up, family, spell
 
 TRACE_WORDS = 16 << 20  # the most, for each side
 WARP_LANES = 32
@@ -99,7 +107,9 @@ class Executions:
     probe: Probe
     span: "TracedSpan"
     threads: Array  # counted from the span's first
-    steps: Array  # how many records the thread had made before
+    # Counts the barriers that the thread had passed, and below that its records. One thread's
+    # effect on another comes after a barrier, however much longer its own way there was.
+    steps: Array
     places: Array  # in the trace
 
     @cached_property
@@ -168,6 +178,9 @@ class TracedSpan:
         ends = starts + np.minimum(np.minimum(*self._counts), self.room)
         stops = starts.copy()
         places = starts
+        is_barrier = [family(each.instruction) in BARRIERS for each in probes.values()]
+        strides = 1 + (np.array([False, *is_barrier], np.int64) << 32)
+        steps = np.zeros(len(threads), np.int64)
         found = []
         while threads.size:
             numbers = reference[places] >> 1
@@ -175,13 +188,13 @@ class TracedSpan:
             goes_on = (numbers == suspect[places] >> 1) & (following <= ends)
             if not goes_on.all():
                 stops[threads] = places
-                threads, places, numbers, following, ends = (
-                    each[goes_on] for each in (threads, places, numbers, following, ends)
+                threads, places, numbers, following, ends, steps = (
+                    each[goes_on] for each in (threads, places, numbers, following, ends, steps)
                 )
-            found.append((threads, places, numbers))
+            found.append((threads, places, numbers, steps))
+            steps = steps + strides[numbers]
             places = following
-        steps = np.repeat(np.arange(len(found)), [len(each[0]) for each in found])
-        threads, places, numbers = map(np.concatenate, zip(*found, strict=True))
+        threads, places, numbers, steps = map(np.concatenate, zip(*found, strict=True))
         order = np.argsort(numbers.astype(np.min_scalar_type(len(probes))), kind="stable")
         groups = np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1) if order.size else []
         executions = [

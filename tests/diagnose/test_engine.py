@@ -241,6 +241,17 @@ def test_a_stray_value_that_is_discarded_hides_neither_a_legal_result_nor_a_faul
     assert blamed(diagnosed(launch, device)) == [("RESULT", "add.rn.f32")]
 
 
+def test_a_wrong_load_is_blamed_before_a_stray_one_and_before_its_effect_on_a_quicker_thread():
+    load = "ld.global.u32 m, [in+4];"
+    launch = launch_of(
+        f"""ld.global.f32 a, [in+4096]; setp.ne.u32 p, t, 0; @p bra waits;
+        neg.f32 b, x; neg.f32 b, b; neg.f32 b, b; {load} st.shared.u32 [tile], m;
+        waits: bar.sync 0; ld.shared.f32 d, [tile];"""
+    )
+    device = FreeDevice(faults={load: "ld.global.u32 m, [in];"})
+    assert blamed(diagnosed(launch, device)) == [("READ", "ld.global.u32")]
+
+
 def test_a_device_that_stops_at_a_discarded_stray_load_is_still_judged():
     launch = launch_of("ld.global.f32 a, [in+-16]; ex2.approx.f32 d, x;")
     assert diagnosed(launch, CpuDevice(nearest=True)).finding == "legal"
