@@ -35,7 +35,7 @@ OfflineLog = Callable[
 _MOST_SUMS = 4  # each has three choices
 _FEWEST_TURNS = 16
 _MOST_TURNS = 1 << 24
-_INCIDENTAL = re.compile(r"\S*[/\\]\S*|0x[0-9a-f]+|\d+")  # paths and numbers
+_INCIDENTAL = re.compile(r"\[[^]]*\]|\S*[/\\]\S*|0x[0-9a-f]+|\d+")  # addresses, paths, numbers
 
 
 def reduce_wrong_result(
@@ -183,10 +183,13 @@ def why_inconclusive(sides: Sides) -> str:
     reference, suspect = sides
     launch = reference.launch
     kernel = kernel_of(launch.module, launch.kernel)
+    has_one_thread = prod(launch.grid) * prod(launch.block) == 1
+    settled = (Freedom.FUSING, Freedom.ATOMIC_ORDER) if has_one_thread else (Freedom.FUSING,)
     for probe in find_probes(kernel, kernel):
-        if probe.is_open and probe.freedom is not Freedom.FUSING:
+        if probe.is_open and probe.freedom not in settled:
             return f"{probe.freedom} may explain it"
-    if depends_on_the_schedule(kernel) or any(map(is_up_to_the_device, kernel.instructions)):
+    is_scheduled = depends_on_the_schedule(kernel) and not has_one_thread
+    if is_scheduled or any(map(is_up_to_the_device, kernel.instructions)):
         return "the order of its threads, or a layout that is the device's own, may explain it"
     actual = suspect.run()
     for outputs in _with_each_fusion(reference):

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from pytest_d4r.devices.protocol import Device
 from pytest_d4r.diagnose import pruning
+from pytest_d4r.diagnose.dataflow import unrounded_type
 from pytest_d4r.diagnose.engine import Diagnosis, Finding, diagnose, sides_of
 from pytest_d4r.diagnose.faults import (
     OfflineLog,
@@ -39,6 +40,7 @@ from pytest_d4r.support import progress
 
 REDUCING_SECONDS = 120  # for each fault, unless reducing is all that was asked for
 _MOST_REFUSALS_IN_A_KERNEL = 8
+_OPEN = re.compile(r"\.(approx|full)\.|^(w?mma|tex|tld4|atom|red)\.")
 # What any kernel needs to show a fault at all.
 _SCAFFOLDING = re.compile(
     r"(ret|mov|cvta|bra|(ld|st)\.(param|global)|(mad|mul)\.wide|(add|cvt)\.[su]64)\b"
@@ -144,6 +146,12 @@ class Investigation:
         )
         if diagnosis.needs_reducing and own.module == edited.module:
             return self._settle(name, diagnosis, whole)
+        if first := next(filter(_edits_an_open_instruction, diagnosis.culprits), None):
+            reason = (
+                f"the edit at line {first.probe.instruction.line} changes a result that the ISA "
+                "leaves open, so it may be legal. `d4r bisect instruction` shows the values"
+            )
+            return Judged(name, Finding.UNCHECKED, reason)
         if diagnosis.sides:
             for culprit in diagnosis.culprits:
                 self._blame(culprit, diagnosis.sides, whole, name)
@@ -323,9 +331,16 @@ class Investigation:
         )
 
 
+def _edits_an_open_instruction(culprit: Culprit) -> bool:
+    """A witness needs one text on both sides, so such an edit has none, however legal it is."""
+    original = culprit.probe.sites[REFERENCE].instruction
+    is_open = _OPEN.search(original.opcode) or unrounded_type(original, "add", "sub", "mul")
+    return culprit.probe.is_edited and bool(is_open)
+
+
 def _telling(reduction: Reduction) -> tuple[Statement, ...]:
     """Its statements, less those that only fetch and store values, unless that is all of them."""
-    statements = [each for each in reduction.statements if each.opcode != "ret"]
-    return tuple(each for each in statements if not _SCAFFOLDING.match(each.opcode)) or tuple(
-        statements
-    )
+    statements = tuple(each for each in reduction.statements if each.opcode != "ret")
+    computing = tuple(each for each in statements if not _SCAFFOLDING.match(each.opcode))
+    accesses = tuple(each for each in statements if each.opcode.startswith(("ld.global", "st.")))
+    return computing or accesses or statements

@@ -7,6 +7,7 @@ texture filters no bound, so those are ours, and docs/diagnosing.md states them.
 
 import re
 from collections import Counter, defaultdict
+from functools import partial
 from itertools import product
 from typing import NamedTuple
 
@@ -26,6 +27,7 @@ from pytest_d4r.ptx.bounds import OF_AN_ANGLE, bound_of, wider_bounds
 from pytest_d4r.ptx.syntax import TYPE_BYTES, Address, family, flatten, spell, types_in
 
 _NO_BOUND = -1.0  # which nothing is within, not even a zero of the other sign
+_ORDERS = 200  # in which the terms of an atomic sum are tried
 _FP8_STEP = 2.0**-13  # Ada's tensor cores keep no more of a sum of FP8 products
 _TEXEL_STEP = 1 / 256  # a texture unit holds a position with eight bits of fraction
 _AXES = {"1d": 1, "2d": 2, "3d": 3, "a1d": 1, "a2d": 2}
@@ -326,10 +328,11 @@ def broken_chains(span: TracedSpan) -> dict[Probe, Array]:
 
 
 class AtomicSums:
-    """How far another order can move each cell that float atomics add to.
+    """How far another order moves each cell that float atomics add to.
 
     A GPU chooses another order in each run, so a traced run is not the one that was to be judged.
-    A sum of n terms is off by at most n half steps of the sum of their magnitudes, in any order.
+    The traced terms are therefore added up in many orders. A worst-case bound would be so wide as
+    to hide lost terms, and a sum that is exact in every order has no freedom at all.
     """
 
     def __init__(self, launch: Launch) -> None:
@@ -349,32 +352,56 @@ class AtomicSums:
             images = len(self._launch.textures + self._launch.surfaces)
             self._addresses = span.directory(REFERENCE)[images:-1]
             for at in range(0, TYPE_BYTES[kind], element.size):
-                term, found = (
-                    np.abs(element.values((bits >> 8 * at).astype(element.bits)))
-                    for bits in (terms, each.found)
+                term, change = (
+                    (bits >> 8 * at).astype(element.bits)
+                    for bits in (terms, each.found ^ each.left)
                 )
-                self._terms[element].append((each.cells + at, term, found))
+                self._terms[element].append((each.cells + at, term, change))
 
     def explain(self, traced: Outputs, actual: Outputs) -> Outputs:
-        """`traced`, with the value of `actual` in each cell that is within its bound."""
+        """`traced`, with the value of `actual` in each cell where an order comes as far."""
         memory = {index: np.array(data) for index, data in traced.allocations.items()}
         for element, columns in self._terms.items():
-            cells, terms, found = map(np.concatenate, zip(*columns, strict=True))
-            cells, owners, counts = np.unique(cells, return_inverse=True, return_counts=True)
-            sizes = np.zeros(len(cells))
-            np.maximum.at(sizes, owners, found)
-            sizes += np.bincount(owners, terms)
-            bounds = np.nan_to_num((counts - 1) * _limits(element).eps * sizes)
+            cells, terms, changes = map(np.concatenate, zip(*columns, strict=True))
+            order = np.argsort(cells, kind="stable")
+            cells, firsts, counts = np.unique(cells[order], return_index=True, return_counts=True)
+            sums = partial(_range_of_sums, element, terms[order])
+            # The changes of a chain cancel, but for its first value and its last.
+            changes = np.bitwise_xor.reduceat(changes[order], firsts)
             # A block's sum in shared memory is commonly a term of one in global memory.
-            bounds += counts * bounds[cells >> 63 == 1].max(initial=0)
+            shared = np.flatnonzero(cells >> 63)
+            low, high = sums(firsts[shared], counts[shared], np.zeros(len(shared), element.bits))
+            inherited = np.nan_to_num(high - low, posinf=0).max(initial=0)
             for allocation, address in zip(self._launch.allocations, self._addresses, strict=True):
-                is_inside = cells - address < allocation.size
-                places = (cells[is_inside] - address).astype(np.int64)[:, None]
-                places = places + np.arange(element.size)
+                rows = np.flatnonzero(cells - address < allocation.size)
+                places = (cells[rows] - address).astype(np.int64)[:, None] + np.arange(element.size)
                 ours, theirs = memory[allocation.index], actual.allocations[allocation.index]
-                old, new = (
-                    element.values(each[places].view(element.bits)) for each in (ours, theirs)
-                )
-                near = places[np.abs(old - new)[:, 0] <= bounds[is_inside]]
+                old, new = (each[places].view(element.bits)[:, 0] for each in (ours, theirs))
+                moved = old != new
+                rows, places, old, new = rows[moved], places[moved], old[moved], new[moved]
+                low, high = sums(firsts[rows], counts[rows], old ^ changes[rows])
+                margin = high - low + counts[rows] * inherited
+                margin += (inherited > 0) * _limits(element).eps * np.abs(high)
+                values = np.stack([element.values(old), element.values(new)])
+                is_near = ((low - margin <= values) & (values <= high + margin)).all(axis=0)
+                near = places[is_near & np.isfinite(margin) & (margin > 0)]
                 ours[near] = theirs[near]
         return Outputs(memory, traced.surfaces)
+
+
+def _range_of_sums(
+    element: Element, terms: Array, firsts: Array, counts: Array, starts: Array
+) -> tuple[Array, Array]:
+    """The least and the greatest result of each cell, over random orders of its terms."""
+    low, high = np.full(len(firsts), np.inf), np.full(len(firsts), -np.inf)
+    chance = np.random.default_rng(0)
+    for count in np.unique(counts):
+        rows = np.flatnonzero(counts == count)
+        own = terms[firsts[rows, None] + np.arange(count)]
+        for _ in range(_ORDERS):
+            chain = np.column_stack([starts[rows], chance.permuted(own, axis=1)])
+            with np.errstate(all="ignore"):
+                sums = np.add.accumulate(chain.view(element.dtype), axis=1, dtype=element.dtype)
+            totals = sums[:, -1].astype(np.float64)
+            low[rows], high[rows] = np.minimum(low[rows], totals), np.maximum(high[rows], totals)
+    return low, high

@@ -30,6 +30,11 @@ _LABEL = re.compile(
 _DECLARATION = re.compile(
     rf"(?<![\w.])\.(?:reg|local|shared|param)\s[^;()]*?({IDENTIFIER})(?:\s*[<\[,][^;()]*)?;"
 )
+_INITIALIZER = re.compile(r"=[^;]*")
+_NUMBER = re.compile(r"(?<![\w$%.])-?\d(?:[eE][-+]|[\w.])*(?!\s*\()")
+_IN_MEMORY = re.compile(
+    rf"(?<![\w.:])\.(?:shared|local|param)(?:\s+\.\w+(?:\s+\d+)?)+\s+({IDENTIFIER})"
+)
 _PIECE = re.compile(r"\s*([{}]|[\w$%]+\s*:(?!:)|[^;]*;)")
 
 
@@ -95,6 +100,20 @@ def roots_of(launch: Launch) -> tuple[str, ...]:
 def alone(launch: Launch) -> Launch:
     """A library's module has hundreds of kernels, which would be compiled again with each edit."""
     return replace(launch, module=isolated(launch.module, roots_of(launch)))
+
+
+def initial_values(text: str) -> list[re.Match[str]]:
+    """Each number in a variable's initializer that is not yet zero."""
+    lists = _INITIALIZER.finditer(text)
+    numbers = (each for span in lists for each in _NUMBER.finditer(text, *span.span()))
+    return [each for each in numbers if each[0] not in ("0", "0.0")]
+
+
+def without_own_names(text: str, module: Module) -> str:
+    """A message, with NAME for each function, parameter and variable that the module declares."""
+    code, items = _outline(module)
+    names = {name for item in items for name in item.names} | set(_IN_MEMORY.findall(code))
+    return _NAME.sub(lambda match: "NAME" if match[0] in names else match[0], text)
 
 
 def without_idle_labels(text: str) -> str:

@@ -58,7 +58,7 @@ class Reduction:
     launch: Launch
     statements: tuple[Statement, ...]  # those of its instructions that the module had
     instructions: int
-    is_finished: bool  # if not, the time ran out, and it may hold code and data that it could lose
+    is_finished: bool  # if not, it may still hold code, data or names of the program's
 
 
 class _OutOfTime(Exception):
@@ -121,6 +121,7 @@ class Reducer:
         is_finished = True
         try:
             shrink()
+            self._in_chunks(lambda: pruning.initial_values(self.launch.module.ptx), self._zero_text)
         except _OutOfTime:
             is_finished = False
         source = kernel_of(self._original.module, self._original.kernel)
@@ -135,7 +136,7 @@ class Reducer:
         self._seconds = 0
         self._try_text(pruning.without_idle_declarations(self.launch.module.ptx))
         self._try(replace(self.launch, module=pruning.tidied(self.launch.module)))
-        self._try(pruning.anonymous(self.launch))
+        is_finished &= self._try(pruning.anonymous(self.launch))
         return Reduction(self.launch, tuple(sorted(statements)), instructions, is_finished)
 
     def shrink_a_compile(self, suspected_lines: Collection[int]) -> None:
@@ -160,6 +161,17 @@ class Reducer:
         self._until_stable(shrink)
         self._drop_arguments()
         self.zero_data()
+
+    def _zero_text(self, numbers: Sequence[re.Match[str]]) -> None:
+        text = self.launch.module.ptx
+        pieces = []
+        position = 0
+        for each in numbers:
+            is_float = re.match(r"-?(0[fFdD]|\d+[.eE])", each[0])
+            pieces += [text[position : each.start()], "0.0" if is_float else "0"]
+            position = each.end()
+        module = Module("".join([*pieces, text[position:]]), self.launch.module.origin)
+        self._try(replace(self.launch, module=module))
 
     def _until_stable(self, shrink: Callable[[], None]) -> None:
         before = None

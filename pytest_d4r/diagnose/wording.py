@@ -14,6 +14,7 @@ import numpy as np
 from pytest_d4r.diagnose.engine import Finding
 from pytest_d4r.diagnose.investigation import Fault, Judged
 from pytest_d4r.diagnose.probes import REFERENCE, Register
+from pytest_d4r.diagnose.pruning import without_own_names
 from pytest_d4r.diagnose.reading import Clue, Culprit
 from pytest_d4r.diagnose.tracer import Records, Sides
 from pytest_d4r.model import ELEMENTS, Module
@@ -245,7 +246,7 @@ def _fault_lines(fault: Fault, folder: Path) -> Iterator[str]:
 
 def _why_no_recipe(fault: Fault) -> str:
     if fault.reduction and not fault.reduction.is_finished:
-        return "the time for reducing ran out. `d4r reduce` has no limit"
+        return "the fault needs the program's names, or time ran out. `d4r reduce` has no limit"
     return "no small launch that a recipe can hold was found to show it"
 
 
@@ -293,9 +294,7 @@ def _markdown(fault: Fault, device: str, options: str) -> Iterator[str]:
     yield f"# {subject} {verb}"
     yield ""
     for line in (device, "", *evidence):
-        text = re.sub(r"\b_Z[\w$]+", "NAME", line.replace(fault.module.origin, "the module"))
-        if fault.kernel:
-            text = re.sub(rf"(?<![\w.%]){re.escape(fault.kernel)}(?![\w.])", "the kernel", text)
+        text = without_own_names(line.replace(fault.module.origin, "the module"), fault.module)
         yield f"    {without_paths(text, Path.cwd())}".rstrip()
     if fault.reproducer:
         yield ""

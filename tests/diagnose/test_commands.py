@@ -134,6 +134,25 @@ def test_the_reference_is_no_suspect(capture):
     d4r("diagnose", "--capture=capture", "--device=cpu").expect(2, "which is the reference too")
 
 
+def test_an_edit_that_may_be_legal_is_not_called_wrong():
+    launch = launch_of("sqrt.approx.f32 d, x;")
+    record(launch)
+    Path("exact.ptx").write_text(launch.module.ptx.replace("sqrt.approx", "sqrt.rp"))
+    d4r("diagnose", "--capture=capture", "--device=cpu", "--ptx=exact.ptx").expect(
+        1, "not checked", "changes a result that the ISA leaves open"
+    )
+
+
+def test_a_report_holds_no_name_and_no_initial_value_of_a_variable(suspect):
+    table = ".const .f32 secret_table[3] = {1234.5, 0f40490FDB, -7e-3};\n"
+    record(launch_of("ld.const.f32 d, [secret_table+4];", others=table))
+    suspect(refuses=["ld.const.f32"])
+    (fault,) = d4r(*DIAGNOSE, "--json").expect(1).report["faults"]
+    files = b"".join(contents(Path(fault["folder"])).values())
+    assert fault["recipe"]
+    assert not re.search(rb"secret|1234\.5|40490FDB|7e-3", files)
+
+
 def test_an_edit_is_the_suspects_alone(capture):
     edited = samples.edited_module("mul.rn.f32", "mul.rz.f32")
     d4r(*DIAGNOSE, edited).expect(1, "the capture has: mul.rn.f32", "2 right, 0 legal")

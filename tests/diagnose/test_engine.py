@@ -193,6 +193,13 @@ def test_an_atomic_that_no_order_explains_is_not_cleared(fault):
     assert diagnosis.finding in ("wrong", "unchecked")
 
 
+@pytest.mark.parametrize("term", ["1.0", "x"])
+def test_a_term_that_only_the_untraced_kernel_loses_is_not_put_down_to_the_order(term):
+    total = f"red.global.add.f32 [first], {term};"
+    device = FreeDevice(faults={total: f"setp.ne.u32 p, i, 5; @p {total}"})
+    assert diagnosed(launch_of(total, blocks=256), device).finding == "unchecked"
+
+
 def test_tickets_in_another_order_are_legal_and_twice_the_same_one_is_not():
     ticket = "atom.shared.add.u32 m, [tile], 1;"
     launch = launch_of(f"st.shared.u32 [tile], 0; bar.sync 0; {ticket} mov.b32 d, m;")
