@@ -9,7 +9,7 @@ import tomli_w
 
 from pytest_d4r.diagnose.instrument import add_parameters, loads, stores
 from pytest_d4r.diagnose.legality import texels_of
-from pytest_d4r.diagnose.probes import SUSPECT, Probe, kernel_of, words_of
+from pytest_d4r.diagnose.probes import REFERENCE, SUSPECT, Probe, kernel_of, words_of
 from pytest_d4r.diagnose.reading import Clue, Culprit, is_across_a_warp
 from pytest_d4r.diagnose.reducer import Reducer
 from pytest_d4r.diagnose.reference import Reference, differing, is_within_tolerance
@@ -80,7 +80,9 @@ def of_one_instruction(culprit: Culprit, suspect: SideLaunch) -> Reproducer | No
         if is_within_tolerance(launch, _unchanged(launch, changes), actual):
             return None
         if has_texture:
-            launch = _with_needed_texels(suspect.of(launch), actual)
+            unedited = replace(probe, sites=(probe.sites[REFERENCE], probe.sites[REFERENCE]))
+            right = _one_instruction(unedited, module, has_texture=True)
+            launch = _with_needed_texels(suspect.of(launch), actual, right)
     except D4rError:
         return None
     return Reproducer(launch, _unchanged(launch, changes))
@@ -117,17 +119,17 @@ def _add_texture(builder: LaunchBuilder, culprit: Culprit, launch: Launch) -> in
     return builder.add_texture(texture.shape, over, texture.sampler)
 
 
-def _with_needed_texels(suspect: SideLaunch, actual: Outputs) -> Launch:
-    """All other texels become zeros, as they are the program's data."""
+def _with_needed_texels(suspect: SideLaunch, actual: Outputs, right: Module) -> Launch:
+    """Those that the suspect or the `right` module reads. The others are the program's data."""
     cpu = Reference(cores=1)
     whole = suspect.launch
-    expected = cpu.run(whole)
+    expected = cpu.run(replace(whole, module=right))
     compared = replace(whole, allocations=whole.allocations[1:3])
 
     def is_alike(launch: Launch) -> bool:
         if launch.allocations[:3] != whole.allocations[:3] or launch.args != whole.args:
             return False
-        if differing(compared, expected, cpu.run(launch)):
+        if differing(compared, expected, cpu.run(replace(launch, module=right))):
             return False
         return not differing(compared, actual, suspect.of(launch).run())
 
