@@ -8,6 +8,7 @@ import itertools
 import re
 import shlex
 import shutil
+from contextlib import chdir
 from pathlib import Path
 
 import pytest
@@ -26,7 +27,14 @@ PAGES = {
 }
 
 
-def lay_out_what_the_examples_name(zluda, host_driver):
+@pytest.fixture(scope="module")
+def what_the_examples_name(tmp_path_factory, zluda, host_driver):
+    with chdir(tmp_path_factory.mktemp("examples")):
+        lay_out(zluda, host_driver)
+        return Path.cwd()
+
+
+def lay_out(zluda, host_driver):
     """Both ZLUDA builds, with their offline compilers, are test doubles."""
     samples.write_bridge("my-capture")
     samples.edited_module("mul.rn.f32", "mul.rz.f32", "rounded.ptx")
@@ -48,8 +56,8 @@ def lay_out_what_the_examples_name(zluda, host_driver):
     [page for page, text in PAGES.items() if "```console" in text],
     ids=lambda page: page.name,
 )
-def test_examples(page, zluda, host_driver):
-    lay_out_what_the_examples_name(zluda, host_driver)
+def test_examples(page, what_the_examples_name):
+    shutil.copytree(what_the_examples_name, ".", symlinks=True, dirs_exist_ok=True)
     follow(PAGES[page], d4r=d4r, pytest=run_forked)
 
 

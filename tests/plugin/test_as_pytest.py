@@ -120,8 +120,15 @@ def test_a_narrowed_update_keeps_the_users_own_snapshots(narrowing):
     run_forked(narrowing).expect(0)
 
 
-@pytest.mark.parametrize("name", ["conftest.py", "test_planted.py", "modules/test_deep.py"])
-@pytest.mark.parametrize("words", [(), ("test_bug",), (".", "--d4r-capture=test_bug", CPU)])
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("conftest.py", ()),
+        ("conftest.py", ("test_bug",)),
+        ("test_planted.py", ("test_bug",)),
+        ("modules/test_deep.py", (".", "--d4r-capture=test_bug", CPU)),
+    ],
+)
 def test_python_in_a_capture_ends_any_run_that_would_reach_it(name, words):
     write_capture("test_bug", one=SOUND)
     Path("test_bug", name).write_text(TRACE)

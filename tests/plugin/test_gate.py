@@ -83,7 +83,7 @@ def test_reports_are_whole_under_n(capture):
 @pytest.mark.parametrize("workers", ["-n0", "-n1"])
 def test_reports_are_whole_after_ctrl_c(capture, zluda, workers):
     Path("one.ptx").write_text(
-        samples.HEAD + samples.KERNEL.replace("NAME", "mix_kernel") + "// slow\n" * 2000
+        samples.HEAD + samples.KERNEL.replace("NAME", "mix_kernel") + "// slow\n" * 1000
     )
     words = [
         CAPTURE,

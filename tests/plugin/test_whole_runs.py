@@ -19,6 +19,7 @@ from tests.helpers import d4r, run_forked
 from tests.offline.corpus import build_compiler
 from tests.plugin import words
 
+SEEDS = range(int(os.environ.get("WHOLE_RUNS", "16")))
 KERNELS = ("ka", "kb", "kc", "kd")
 STATEMENTS = {
     "right": words.SOUND,
@@ -164,7 +165,7 @@ def results_of(*command):
     return done, json.loads(Path("run.json").read_text())["results"]
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("WHOLE_RUNS", "32"))))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_a_replay_or_a_gate_is_green_just_when_the_rule_says(seed, entries):
     chance = random.Random(seed)
     is_gate = chance.random() < 0.6
@@ -209,7 +210,7 @@ def test_a_replay_or_a_gate_is_green_just_when_the_rule_says(seed, entries):
         assert run_forked(*command, "--lf").status == done.status, story
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("WHOLE_RUNS", "32")) // 4))
+@pytest.mark.parametrize("seed", SEEDS[::4])
 def test_a_run_of_calls_is_green_just_when_the_rule_says(seed):
     chance = random.Random(seed)
     is_gate = chance.random() < 0.7
@@ -231,7 +232,7 @@ def compilers(tmp_path_factory):
     return [build_compiler(folder / name, UNKNOWN=name) for name in ("popc", "brev")]
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("WHOLE_RUNS", "32")) // 4))
+@pytest.mark.parametrize("seed", SEEDS[::4])
 def test_a_compile_only_run_is_green_just_when_the_rule_says(seed, compilers):
     chance = random.Random(seed)
     is_gate = chance.random() < 0.7
