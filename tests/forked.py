@@ -11,18 +11,6 @@ import sys
 import tempfile
 from pathlib import Path
 
-_PRELOADED = [
-    "tests.forked",
-    "ml_dtypes",
-    "pytest",
-    "pytest_timeout",
-    "syrupy",
-    "xdist.plugin",
-    "pytest_d4r.devices.cpu.device",
-    "pytest_d4r.plugin.controller",
-    "pytest_d4r.run.run",
-    "pytest_d4r.zluda.precompile",
-]
 # pytest warns of each plugin that was imported before it could rewrite that plugin's asserts.
 _QUIET = "-Wignore::pytest.PytestAssertRewriteWarning"
 _SECONDS = 400
@@ -31,7 +19,7 @@ _SECONDS = 400
 def start_server():
     """Before any test changes the folder or the environment, which the server would keep."""
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # a fork would not get its threads
-    multiprocessing.set_forkserver_preload(_PRELOADED)
+    multiprocessing.set_forkserver_preload(["tests.forked", "tests.warm"])
     multiprocessing.forkserver.ensure_running()
 
 
