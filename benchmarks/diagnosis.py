@@ -1,6 +1,6 @@
 """Whether `d4r diagnose` accuses a right device, or clears a wrong one, and what it costs.
 
-python -m benchmarks.diagnosis CAPTURE... [--device cuda] [--faults 240] [--jobs 1]
+python -m benchmarks.diagnosis CAPTURE... [--device cuda] [--faults 200] [--jobs 1]
 
 First each capture is diagnosed on devices that are right: cpu:nearest, a test double that makes
 random legal choices, and any that --device names. Then one-instruction faults are planted in that
@@ -258,14 +258,14 @@ def judge_a_fault(fault):
 
 
 def faults(pool, captures, count):
-    """In the first launch of each kernel. A third are small."""
+    """In the first launch of each kernel. Half are small."""
     firsts = {}
     for capture in captures:
         for number, case in enumerate(opened(capture).cases):
             firsts.setdefault(case.kernel, (capture, number))
     by_launch = list(pool.map(candidates, firsts.values()))
     total = Counter()
-    for kinds, wanted in ((SMALL_FAULTS, count // 3), (LARGE_FAULTS, count - count // 3)):
+    for kinds, wanted in ((SMALL_FAULTS, count // 2), (LARGE_FAULTS, count - count // 2)):
         queue = shuffled(by_launch, kinds)[: 10 * wanted]
         tally = defaultdict(Counter)
         with closing(pool.map(judge_a_fault, queue)) as outcomes:
@@ -285,7 +285,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("captures", nargs="+", type=lambda text: Path(text).resolve())
     parser.add_argument("--device", action="append", help="in place of cpu:nearest and the double")
-    parser.add_argument("--faults", type=int, default=240)
+    parser.add_argument("--faults", type=int, default=200)
     parser.add_argument("--only-faults", action="store_true")
     parser.add_argument("--jobs", type=int, default=1)
     arguments = parser.parse_args()
