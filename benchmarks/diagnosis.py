@@ -228,6 +228,10 @@ def judge_a_fault(fault):
             ]
             if not differing(launch, *runs):
                 return None
+        # A rounding mode on an exact sum only keeps it from being fused, which is legal.
+        faulty = FreeDevice(faults=planted, freedoms=()).run(launch, timeout=ENDLESS)
+        if not differing(launch, CpuDevice(unfused=True, cores=1).run(launch), faulty):
+            return None
     except D4rError:  # it stops the launch, which no one can take for legal
         return None
     suspect = FreeDevice(fault.case, faults=planted)

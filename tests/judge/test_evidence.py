@@ -170,3 +170,8 @@ def test_a_profiles_own_table_comes_before_any_pattern():
 def test_a_damaged_list_is_refused_with_the_place(text, words):
     with pytest.raises(InputError, match=re.escape(f"known.toml{words}")):
         listed(text)
+
+
+def test_a_known_failure_keeps_its_source():
+    entry = {"verdict": "error", "error": "launch: trap", "source": "captures/one"}
+    assert pin_to_plain(parse_entry(entry, Place("a test"))) == entry
