@@ -20,7 +20,7 @@ from tests.offline.corpus import build_compiler
 from tests.plugin import words
 
 SEEDS = range(int(os.environ.get("WHOLE_RUNS", "16")))
-KERNELS = ("ka", "kb", "kc", "kd")
+KERNELS = ("ka", "kb", "kc", "kd", "ke", "kf")
 STATEMENTS = {
     "right": words.SOUND,
     "near": words.NEAR,
@@ -97,10 +97,10 @@ class Launch:
         return self.new not in ERROR or ERROR[self.new] <= ERROR[self.old]
 
 
-def draw_launch(chance, kernel, is_gate):
+def draw_launch(chance, kernel, is_gate, health=7):
     data = chance.choices(["sound", "empty", "unreadable"], [8, 1, 1])[0]
-    new = chance.choices(list(STATEMENTS), [7, 1, 1, 1, 1])[0]
-    old = chance.choice([new, chance.choice(list(STATEMENTS))]) if is_gate else None
+    new = chance.choices(list(STATEMENTS), [health, 1, 1, 1, 1])[0]
+    old = chance.choices([new, *STATEMENTS], [health, 1, 1, 1, 1, 1])[0] if is_gate else None
     launch = Launch(kernel, data, new, old, None)
     if data != "empty" and chance.random() < (0.1 if launch.behaviour == "right" else 0.75):
         launch.listed = chance.choice([*STATEMENTS][1:])
@@ -146,7 +146,7 @@ def id_of(kernel):
 
 def narrowing(chance, may_name_items):
     """The kernels that stay, and the words that say so."""
-    kept = sorted(chance.sample(KERNELS, chance.randint(2, 3)))
+    kept = sorted(chance.sample(KERNELS, chance.randint(2, 5)))
     ways = {
         "all": [],
         "option": [f"--d4r-kernel={kernel}" for kernel in kept],
@@ -169,7 +169,8 @@ def results_of(*command):
 def test_a_replay_or_a_gate_is_green_just_when_the_rule_says(seed, entries):
     chance = random.Random(seed)
     is_gate = chance.random() < 0.6
-    launches = [draw_launch(chance, kernel, is_gate) for kernel in KERNELS]
+    health = 7 if seed % 2 else 0.5  # or few runs would be green, or few would mix their failures
+    launches = [draw_launch(chance, kernel, is_gate, health) for kernel in KERNELS]
     write_launches(launches)
     command = [*REPLAY, *["--d4r-against=old.ptx"] * is_gate]
     known = {
