@@ -35,6 +35,7 @@ from pytest_d4r.run.selection import Narrowing, Selection, select
 from pytest_d4r.run.side import DeviceChoice, Edit, Side
 from pytest_d4r.support.digests import digest
 from pytest_d4r.support.files import cache_root, safe_name, write_atomic
+from pytest_d4r.support.locks import exclusive
 from pytest_d4r.support.outputs import OwnedFolder, mark_cache
 from pytest_d4r.support.snapshot_files import read_snapshot_files
 from pytest_d4r.support.sources import is_source
@@ -312,8 +313,6 @@ class Run:
         return self._notes[name]["value"]
 
     def _shared_note(self, name: str, work: Callable[[], Any]) -> dict[str, Any]:
-        from pytest_d4r.support.locks import exclusive  # slow to import
-
         assert self._worker
         runs = cache_root(self.options.cache_dir) / "runs"
         path = mark_cache(runs / digest(self._worker.run_id)) / f"{digest(name)}.json"

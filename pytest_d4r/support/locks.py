@@ -1,14 +1,18 @@
 """Locks between processes. The system frees one when its holder dies."""
 
 from pathlib import Path
-
-from filelock import FileLock
+from typing import TYPE_CHECKING
 
 from pytest_d4r.errors import UsageError
 from pytest_d4r.support.files import reason
 
+if TYPE_CHECKING:
+    from filelock import FileLock
 
-def exclusive(path: Path) -> FileLock:
+
+def exclusive(path: Path) -> "FileLock":
+    from filelock import FileLock  # slow to import, and most runs take no lock
+
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.touch()

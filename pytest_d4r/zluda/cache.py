@@ -20,7 +20,6 @@ from pathlib import Path
 from typing import Any
 
 import blake3
-from filelock import Timeout
 from platformdirs import user_cache_path
 
 from pytest_d4r.errors import D4rError, DeviceError, InputError
@@ -295,7 +294,7 @@ class Turns:
         """Only the load of a cached image keeps its turn, so compiles still run side by side."""
         with ExitStack() as turn:
             # A load without a turn may cost time, but it gives the same code.
-            with suppress(Timeout, D4rError):
+            with suppress(TimeoutError, D4rError):
                 lock = exclusive(self._private.home / "load.lock")
                 turn.enter_context(lock.acquire(_LONGEST_WAIT_SECONDS, _POLL_SECONDS))
                 if not self._is_cached(image):

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,7 +14,6 @@ from pytest_d4r.model.relocation import WORD
 from pytest_d4r.ptx.parser import parse
 from pytest_d4r.ptx.syntax import Variable, align_up
 from pytest_d4r.sources.call.signature import Slot
-from pytest_d4r.sources.call.variable_types import VariableTypes
 from pytest_d4r.sources.recipe.variables import (
     holds_addresses,
     initial_bytes,
@@ -22,12 +22,15 @@ from pytest_d4r.sources.recipe.variables import (
 )
 from pytest_d4r.support.cxx import cxx_name
 
+if TYPE_CHECKING:  # a capture needs no compiler
+    from pytest_d4r.sources.call.variable_types import VariableTypes
+
 _GAP = 1 << 20  # so that no pointer to the end of an allocation leads into a variable
 
 
 @dataclass(frozen=True)
 class Watch:
-    types: VariableTypes | None = None  # where there is a C++ source to ask
+    types: "VariableTypes | None" = None  # where there is a C++ source to ask
     tolerance: Tolerance | None = None
     scratch: Collection[str] = ()
 
