@@ -8,7 +8,7 @@ both did.
 
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
@@ -127,7 +127,7 @@ def source_digest(source: Source) -> str:
     in_flags = [Path(name) for name in paths_in(source.flags)]
     folders = [*source.folders, *filter(os.path.isdir, in_flags)]
     files = [source.path, *filter(os.path.isfile, in_flags)]
-    return digest(*map(contents_digest, _reached(files, partial(_included, folders))))
+    return digest(*map(contents_digest, _with_headers(files, folders)))
 
 
 def _named_files(variant: Variant) -> Iterator[Path]:
@@ -138,15 +138,15 @@ def _named_files(variant: Variant) -> Iterator[Path]:
         yield from filter(None, (each.fill_file for each in step.resources.values()))
 
 
-def _reached(files: Iterable[Path], named_by: Callable[[Path], Iterable[Path]]) -> list[Path]:
-    """Those of `files` that exist, then those that they name, and so on."""
+def _with_headers(files: Iterable[Path], folders: Sequence[Path]) -> list[Path]:
+    """Those of `files` that exist, then those that they include, and so on."""
     reached: dict[str, Path] = {}
     waiting = list(files)
     for file in waiting:
         real = os.path.realpath(file)
         if real not in reached and os.path.isfile(file):
             reached[real] = file
-            waiting += named_by(file)
+            waiting += _included(folders, file)
     return list(reached.values())
 
 

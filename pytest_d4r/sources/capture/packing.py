@@ -7,7 +7,7 @@ folder holds. All else is left out, and named to the user.
 import os
 import re
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -17,7 +17,7 @@ from pytest_d4r.model import Blob
 from pytest_d4r.ptx.binaries.modules import is_module_file
 from pytest_d4r.sources.capture.d4r_layout import Handles, index_dumps
 from pytest_d4r.sources.capture.facts import FACTS_NAME
-from pytest_d4r.sources.capture.folder import Capture, Entry
+from pytest_d4r.sources.capture.folder import Capture
 from pytest_d4r.sources.capture.own_layout import MANIFEST
 from pytest_d4r.sources.capture.store import PACK_NAME, FolderStore, Store, read_text
 from pytest_d4r.sources.pack.layout import LARGEST_FILE
@@ -69,11 +69,14 @@ def _needed_names(capture: Capture) -> Iterator[str]:
     """A name that ends in `/` is a folder, which counts even with nothing in it."""
     store = capture.store
     for entry in capture.entries:
+        allocations = None  # a damaged launch keeps all that may be its own
+        with suppress(InputError):
+            allocations = capture.allocation_sizes(entry)
         folders = [entry.folder]
         if "gpu-output" in store.names(entry.folder):
             folders.append(f"{entry.folder}/gpu-output")
         for folder in folders:
-            files = [name for name in store.names(folder) if _is_read(name, capture, entry)]
+            files = [name for name in store.names(folder) if _is_read(name, allocations)]
             # An empty launch folder is an error, which must not vanish.
             yield from (f"{folder}/{name}" for name in files or [""])
     # With those of launches that have no inputs, which a replay must still report.
@@ -85,10 +88,9 @@ def _needed_names(capture: Capture) -> Iterator[str]:
         yield _LOG
 
 
-def _is_read(name: str, capture: Capture, entry: Entry) -> bool:
-    if match := re.fullmatch(r"alloc-([0-9]{1,9})\.bin", name):
-        with suppress(InputError):  # a damaged launch keeps all that may be its own
-            return int(match[1]) in capture.allocation_sizes(entry)
+def _is_read(name: str, allocations: Container[int] | None) -> bool:
+    if allocations is not None and (match := re.fullmatch(r"alloc-([0-9]{1,9})\.bin", name)):
+        return int(match[1]) in allocations
     return bool(_LAUNCH_FILE.fullmatch(name))
 
 
